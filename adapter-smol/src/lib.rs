@@ -1,0 +1,104 @@
+//! tickmq on smol, and with the feature `async-std` on async-std.
+//!
+//! This crate adds [`connect`] to `tickmq-core` and re-exports the rest. Each protocol is a feature
+//! and a module: `stream` (a default), `amqp`, `nsq` and `disque`.
+
+#![forbid(unsafe_code)]
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use smol::Timer;
+use smol::io::{AsyncRead, AsyncWrite};
+use smol::net::TcpStream;
+use tickmq_core::bytes::BytesMut;
+use tickmq_core::driver::{Clock, Connect, Dialing, Io, Socket, Task, ZeroedReads};
+use tickmq_core::time::Time;
+pub use tickmq_core::*;
+
+/// Connects with any protocol's `Config`, and runs the client on smol's global executor.
+pub fn connect<C: Connect>(config: C) -> Operation<C::Client> {
+    connect_with(config, |driver| smol::spawn(driver).detach())
+}
+
+/// As [`connect`], but hands the client's task to `spawn`, for an executor of your own.
+pub fn connect_with<C: Connect>(
+    config: C,
+    spawn: impl FnOnce(Task) + Send + 'static,
+) -> Operation<C::Client> {
+    Operation::new(async move {
+        let io = SmolIo { origin: Instant::now(), timer: Timer::never(), deadline: None };
+        let (driver, connected) = config.launch(io, fastrand::u64(..))?;
+        spawn(driver);
+        connected.await
+    })
+}
+
+/// tickmq on async-std, which shares smol's reactor.
+#[cfg(feature = "async-std")]
+pub mod async_std {
+    use super::{Connect, Operation, connect_with};
+
+    /// Connects with any protocol's `Config`, and runs the client as an async-std task.
+    pub fn connect<C: Connect>(config: C) -> Operation<C::Client> {
+        connect_with(config, |driver| drop(::async_std::task::spawn(driver)))
+    }
+}
+
+struct SmolIo {
+    origin: Instant,
+    timer: Timer,
+    /// What `timer` is set to, until it fires.
+    deadline: Option<Time>,
+}
+
+impl Io for SmolIo {
+    type Socket = SmolSocket;
+
+    fn clock(&self) -> Clock {
+        let origin = self.origin;
+        Arc::new(move || Time::ZERO + origin.elapsed())
+    }
+
+    fn dial(&mut self, endpoint: &Endpoint) -> Dialing<SmolSocket> {
+        let endpoint = endpoint.clone();
+        Box::pin(async move {
+            let stream = TcpStream::connect((endpoint.host(), endpoint.port())).await?;
+            stream.set_nodelay(true)?;
+            Ok(SmolSocket { stream, reads: ZeroedReads::default() })
+        })
+    }
+
+    fn poll_timer(&mut self, cx: &mut Context<'_>, deadline: Time) -> Poll<()> {
+        if self.deadline.replace(deadline) != Some(deadline) {
+            self.timer.set_at(self.origin + (deadline - Time::ZERO));
+        }
+        Pin::new(&mut self.timer).poll(cx).map(|_| self.deadline = None)
+    }
+}
+
+struct SmolSocket {
+    stream: TcpStream,
+    reads: ZeroedReads,
+}
+
+impl Socket for SmolSocket {
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut BytesMut,
+    ) -> Poll<io::Result<usize>> {
+        self.reads.read_into(buffer, |space| Pin::new(&mut self.stream).poll_read(cx, space))
+    }
+
+    fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+    }
+}

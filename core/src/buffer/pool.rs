@@ -1,0 +1,56 @@
+//! Reuse of buffers whose slices have all been dropped.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use bytes::BytesMut;
+
+/// Enough for a full default window, past which buffers go back to the allocator.
+const MAX_POOLED_BYTES: usize = 20 << 20;
+
+/// Empty handles to allocations that slices may still point into, with their sizes.
+#[derive(Debug, Default)]
+pub(super) struct Pool {
+    retired: VecDeque<(BytesMut, usize)>,
+    retired_bytes: usize,
+    current_bytes: usize,
+}
+
+impl Pool {
+    /// The size of the allocation that [`Pool::renew`] last gave out.
+    pub(super) fn current_bytes(&self) -> usize {
+        self.current_bytes
+    }
+
+    /// Moves the contents of `buffer` to the start of an allocation of at least `size` bytes.
+    pub(super) fn renew(&mut self, buffer: &mut BytesMut, size: usize) {
+        if buffer.try_reclaim(size.saturating_sub(buffer.len())) {
+            return;
+        }
+        let (mut fresh, fresh_bytes) =
+            self.take_free(size).unwrap_or_else(|| (BytesMut::with_capacity(size), size));
+        fresh.extend_from_slice(buffer);
+        buffer.clear();
+        let old = mem::replace(buffer, fresh);
+        let old_bytes = mem::replace(&mut self.current_bytes, fresh_bytes);
+        if old_bytes >= size {
+            self.retired.push_back((old, old_bytes));
+            self.retired_bytes += old_bytes;
+        }
+        while self.retired_bytes > MAX_POOLED_BYTES {
+            self.take(0);
+        }
+    }
+
+    /// Prefers the buffer used last, which is the likeliest to be in the cache.
+    fn take_free(&mut self, size: usize) -> Option<(BytesMut, usize)> {
+        let is_free =
+            |(buffer, bytes): &mut (BytesMut, usize)| *bytes >= size && buffer.try_reclaim(*bytes);
+        let at = self.retired.iter_mut().rposition(is_free)?;
+        self.take(at)
+    }
+
+    fn take(&mut self, at: usize) -> Option<(BytesMut, usize)> {
+        self.retired.remove(at).inspect(|(_, bytes)| self.retired_bytes -= bytes)
+    }
+}

@@ -1,0 +1,77 @@
+//! What the driver needs from a runtime.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::BytesMut;
+
+use crate::Endpoint;
+use crate::time::Time;
+
+/// A monotonic clock that any thread may read.
+pub type Clock = Arc<dyn Fn() -> Time + Send + Sync>;
+
+/// A connection being resolved and opened. Dropping it gives the attempt up.
+pub type Dialing<S> = Pin<Box<dyn Future<Output = io::Result<S>> + Send>>;
+
+/// A runtime's sockets and timer, for one driver.
+pub trait Io: Send + Unpin + 'static {
+    /// An open TCP connection.
+    type Socket: Socket;
+
+    /// The clock by which deadlines are given.
+    fn clock(&self) -> Clock;
+
+    /// Resolves `endpoint` and connects to it, with Nagle's algorithm off.
+    fn dial(&mut self, endpoint: &Endpoint) -> Dialing<Self::Socket>;
+
+    /// Ready once the clock has reached `deadline`, which replaces any earlier one.
+    fn poll_timer(&mut self, cx: &mut Context<'_>, deadline: Time) -> Poll<()>;
+
+    /// Has the driver polled again after other tasks have had their turn.
+    fn yield_now(&mut self, cx: &mut Context<'_>) {
+        cx.waker().wake_by_ref();
+    }
+}
+
+/// A non-blocking byte stream. Dropping it closes it.
+pub trait Socket: Send + Unpin + 'static {
+    /// Appends to `buffer` within its spare capacity. Zero bytes mean the end of the stream.
+    fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut BytesMut)
+    -> Poll<io::Result<usize>>;
+
+    /// Writes some of `slices`.
+    fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>>;
+}
+
+/// Serves [`Socket::poll_read`] from a reader that needs initialised memory.
+///
+/// It zeroes only about as much as recent reads have filled.
+#[derive(Debug, Default)]
+pub struct ZeroedReads {
+    recent_bytes: usize,
+}
+
+impl ZeroedReads {
+    /// Lets `read` fill some of the spare capacity of `buffer`.
+    pub fn read_into(
+        &mut self,
+        buffer: &mut BytesMut,
+        read: impl FnOnce(&mut [u8]) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
+        let start = buffer.len();
+        let offered = (self.recent_bytes * 2).clamp(4 << 10, 256 << 10);
+        buffer.resize(buffer.capacity().min(start + offered), 0);
+        let result = read(&mut buffer[start..]);
+        let count = if let Poll::Ready(Ok(count)) = result { count } else { 0 };
+        buffer.truncate(start + count);
+        self.recent_bytes = count.max(self.recent_bytes / 2);
+        result
+    }
+}

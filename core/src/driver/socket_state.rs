@@ -1,0 +1,87 @@
+//! One socket of a driver, from dialling on.
+
+use std::io::{self, IoSlice};
+use std::task::{Context, Poll, ready};
+
+use bytes::Buf;
+
+use super::{Dialing, Socket};
+use crate::handle::Traffic;
+use crate::link::Link;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) enum SocketState<S> {
+    Dialing(Dialing<S>),
+    Open(Box<Open<S>>),
+}
+
+pub(super) struct Open<S> {
+    socket: S,
+    pub(super) link: Link,
+    pub(super) wants_transmit: bool,
+    pub(super) is_paused: bool,
+    /// The link holds bytes that the machine should see before anything more is read.
+    pub(super) has_backlog: bool,
+    is_write_blocked: bool,
+}
+
+impl<S: Socket> SocketState<S> {
+    /// Whether the socket has just opened.
+    pub(super) fn poll_dial(&mut self, cx: &mut Context<'_>) -> Result<bool> {
+        let Self::Dialing(dialing) = self else { return Ok(false) };
+        let Poll::Ready(dialed) = dialing.as_mut().poll(cx) else { return Ok(false) };
+        let socket = dialed.map_err(|error| {
+            Error::from_cause(ErrorKind::Connect, error).context("cannot connect")
+        })?;
+        *self = Self::Open(Box::new(Open {
+            socket,
+            link: Link::default(),
+            wants_transmit: false,
+            is_paused: false,
+            has_backlog: false,
+            is_write_blocked: false,
+        }));
+        Ok(true)
+    }
+
+    /// Whether the machine has bytes for a socket that could take them.
+    pub(super) fn is_waiting(&self) -> bool {
+        matches!(self, Self::Open(open) if open.wants_transmit && !open.is_write_blocked)
+    }
+}
+
+impl<S: Socket> Open<S> {
+    /// Reads once. The end of the stream is an error, since the machine did not ask for it.
+    pub(super) fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<usize>> {
+        Poll::Ready(match ready!(self.socket.poll_read(cx, self.link.for_reading())) {
+            Ok(0) => Err(Error::new(ErrorKind::ConnectionLost, "the peer closed the connection")),
+            read => read.map_err(lost),
+        })
+    }
+
+    /// Writes until the link is empty.
+    pub(super) fn poll_flush(
+        &mut self,
+        cx: &mut Context<'_>,
+        traffic: &Traffic,
+    ) -> Poll<Result<()>> {
+        let queue = self.link.encode()?;
+        self.is_write_blocked = true;
+        while !queue.is_empty() {
+            let mut slices = [IoSlice::new(&[]); 128];
+            let count = queue.chunks_vectored(&mut slices);
+            let written = ready!(self.socket.poll_write(cx, &slices[..count])).map_err(lost)?;
+            if written == 0 {
+                return Poll::Ready(Err(lost(io::ErrorKind::WriteZero.into())));
+            }
+            traffic.note_write(written);
+            queue.advance(written);
+        }
+        self.is_write_blocked = false;
+        Poll::Ready(Ok(()))
+    }
+}
+
+fn lost(error: io::Error) -> Error {
+    Error::from_cause(ErrorKind::ConnectionLost, error).context("the connection was lost")
+}

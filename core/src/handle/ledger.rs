@@ -1,0 +1,138 @@
+//! One producer's record of which sends have their outcome.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use super::confirm::Block;
+use super::{Budget, Confirm, Waiters, Wakes, lock};
+use crate::window::{Settled, Ticket};
+use crate::{Error, Result};
+
+const SLOTS: u64 = Block::SLOTS as u64;
+
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    /// From the block of the oldest send without an outcome.
+    blocks: VecDeque<Arc<Block>>,
+    first_ticket: u64,
+    next_ticket: u64,
+    spare: Option<Arc<Block>>,
+    unreported: Arc<Mutex<Failures>>,
+    /// Sends that wait for room, and flushes.
+    pub(super) waiters: Waiters,
+    pub(super) budget: Budget,
+    pub(super) is_dropped: bool,
+}
+
+impl Ledger {
+    /// The confirm of the next send. Tickets come in order and without gaps.
+    #[inline]
+    pub(super) fn issue(&mut self, ticket: Ticket) -> Confirm {
+        debug_assert_eq!(ticket.0, self.next_ticket);
+        self.next_ticket += 1;
+        let slot = (ticket.0 % SLOTS) as usize;
+        let block = match self.blocks.back() {
+            Some(block) if slot > 0 => block.clone(),
+            _ => self.start_block(),
+        };
+        Confirm::new(block, slot)
+    }
+
+    /// A confirm that has already failed.
+    pub(super) fn refuse(&self, error: Error) -> Confirm {
+        let block = Block::new(self.unreported.clone());
+        block.settle(0..1, &Err(error), &mut Wakes::default());
+        Confirm::new(Arc::new(block), 0)
+    }
+
+    pub(super) fn settle(&mut self, Settled { tickets, outcome }: Settled, wakes: &mut Wakes) {
+        let (mut next, end) = (tickets.start.0, tickets.end.0);
+        while next < end {
+            let (slot, count) = (next % SLOTS, (end - next).min(SLOTS - next % SLOTS));
+            let block = &self.blocks[((next - self.first_ticket) / SLOTS) as usize];
+            block.settle(slot as usize..(slot + count) as usize, &outcome, wakes);
+            next += count;
+        }
+        while self.blocks.front().is_some_and(|block| block.settled_prefix() == Block::SLOTS) {
+            self.spare = self.blocks.pop_front();
+            self.first_ticket += SLOTS;
+        }
+        self.waiters.notify(wakes);
+    }
+
+    pub(super) fn next_ticket(&self) -> Ticket {
+        Ticket(self.next_ticket)
+    }
+
+    pub(super) fn is_settled_below(&self, end: Ticket) -> bool {
+        let prefix = self.blocks.front().map_or(0, |block| block.settled_prefix());
+        self.first_ticket + prefix as u64 >= end.0
+    }
+
+    /// Whether no handle and no open send is left.
+    pub(super) fn is_done(&self) -> bool {
+        self.is_dropped && self.is_settled_below(self.next_ticket())
+    }
+
+    /// The failures since the last call that no confirm has shown to the application.
+    pub(super) fn take_failures(&self) -> Failures {
+        let mut unreported = lock(&self.unreported);
+        let next = Failures { round: unreported.round + 1, ..Failures::default() };
+        std::mem::replace(&mut unreported, next)
+    }
+
+    #[cold]
+    fn start_block(&mut self) -> Arc<Block> {
+        let reused = self.spare.take().and_then(|mut block| {
+            Arc::get_mut(&mut block)?.reset();
+            Some(block)
+        });
+        let block = reused.unwrap_or_else(|| Arc::new(Block::new(self.unreported.clone())));
+        self.blocks.push_back(block.clone());
+        block
+    }
+}
+
+/// A count of failed sends, by cause.
+#[derive(Debug, Default)]
+pub(super) struct Failures {
+    /// Oldest first. The last stands for all further causes too, which bounds the list.
+    causes: Vec<(Error, u64)>,
+    /// Tells these failures from those that an earlier flush has reported.
+    round: u64,
+}
+
+impl Failures {
+    const MAX_CAUSES: usize = 16;
+
+    /// Counts failed sends, and returns the round that counts them.
+    pub(super) fn add(&mut self, count: u64, error: &Error) -> u64 {
+        match self.place_of(error) {
+            Some(at) => self.causes[at].1 += count,
+            None => self.causes.push((error.clone(), count)),
+        }
+        self.round
+    }
+
+    pub(super) fn note_seen(&mut self, round: u64, error: &Error) {
+        if let Some(at) = self.place_of(error).filter(|_| round == self.round) {
+            self.causes[at].1 = self.causes[at].1.saturating_sub(1);
+        }
+    }
+
+    pub(super) fn absorb(&mut self, other: Self) {
+        other.causes.iter().for_each(|(error, count)| _ = self.add(*count, error));
+    }
+
+    pub(super) fn into_result(self) -> Result<()> {
+        let total = self.causes.iter().map(|(_, count)| count).sum();
+        let first = self.causes.into_iter().find(|&(_, count)| count > 0);
+        first.map_or(Ok(()), |(error, _)| Err(error.with_failed_sends(total)))
+    }
+
+    fn place_of(&self, error: &Error) -> Option<usize> {
+        let class = |error: &Error| (error.kind(), error.fate());
+        let same = self.causes.iter().position(|(known, _)| class(known) == class(error));
+        same.or((self.causes.len() == Self::MAX_CAUSES).then_some(Self::MAX_CAUSES - 1))
+    }
+}

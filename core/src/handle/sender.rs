@@ -1,0 +1,171 @@
+//! Sending and flushing, the same for every protocol's producer.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use super::ledger::Ledger;
+use super::{Confirm, Core, Handle, Operation, Router, Sleep};
+use crate::machine::ProducerId;
+use crate::time::Time;
+use crate::window::Ticket;
+use crate::{Error, ErrorKind, Fate, Result};
+
+/// The handle's side of one producer. Dropping it has the machine drain and close the producer.
+#[derive(Debug)]
+pub struct Sender<R: Router> {
+    handle: Handle<R>,
+    id: ProducerId,
+    timeout: Duration,
+    on_drop: fn(&mut Core<R>, Time, ProducerId),
+}
+
+/// The deadline of a send that found no room. It costs nothing until then.
+#[derive(Debug, Default)]
+pub struct RoomWait(Option<Sleep>);
+
+impl<R: Router> Sender<R> {
+    /// Starts to track the sends of a producer that has made none yet.
+    pub fn new(
+        handle: Handle<R>,
+        id: ProducerId,
+        timeout: Duration,
+        on_drop: fn(&mut Core<R>, Time, ProducerId),
+    ) -> Self {
+        handle.with(|core| core.ledgers.insert(id, Ledger::default()));
+        Self { handle, id, timeout, on_drop }
+    }
+
+    /// The client.
+    pub fn handle(&self) -> &Handle<R> {
+        &self.handle
+    }
+
+    /// The producer's id in the machine.
+    #[inline]
+    pub fn id(&self) -> ProducerId {
+        self.id
+    }
+
+    /// Tries to send one message. `publish` gives its ticket, or `None` while there is no room.
+    #[inline]
+    pub fn poll_send(
+        &self,
+        cx: &mut Context<'_>,
+        wait: &mut RoomWait,
+        publish: impl FnOnce(&mut R::Machine) -> Result<Option<Ticket>>,
+    ) -> Poll<Result<Confirm>> {
+        self.poll_with_room(cx, wait, |machine, ledger| {
+            Ok(publish(machine)?.map(|ticket| ledger.issue(ticket)))
+        })
+    }
+
+    /// Sends messages until `confirms` holds `count`, many under one lock. `publish` is given each
+    /// message's index. A message that is refused fails alone, in its confirm.
+    pub fn poll_send_batch(
+        &self,
+        cx: &mut Context<'_>,
+        wait: &mut RoomWait,
+        confirms: &mut Vec<Confirm>,
+        count: usize,
+        mut publish: impl FnMut(&mut R::Machine, usize) -> Result<Option<Ticket>>,
+    ) -> Poll<()> {
+        /// Keeps the driver from waiting long for the lock.
+        const SENDS_PER_LOCK: usize = 256;
+        confirms.reserve(count - confirms.len());
+        while confirms.len() < count {
+            let before = confirms.len();
+            let step = ready!(self.poll_with_room(cx, wait, |machine, ledger| {
+                for index in before..count.min(before + SENDS_PER_LOCK) {
+                    confirms.push(match publish(machine, index) {
+                        Ok(Some(ticket)) => ledger.issue(ticket),
+                        Ok(None) => break,
+                        Err(error) => ledger.refuse(error.with_fate(Fate::NotSent)),
+                    });
+                }
+                Ok((confirms.len() > before).then_some(()))
+            }));
+            *wait = RoomWait::default();
+            if let Err(error) = step {
+                confirms.resize_with(count, || self.refuse(error.clone()));
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// The confirm of a message that is not sent, for where `send` itself cannot fail.
+    pub fn refuse(&self, error: Error) -> Confirm {
+        self.handle.with(|core| ledger(core, self.id).refuse(error.with_fate(Fate::NotSent)))
+    }
+
+    /// Waits for the outcome of every send so far, and reports the failures that nobody has seen.
+    pub fn flush(self: &std::sync::Arc<Self>) -> Operation<()> {
+        let sender = self.clone();
+        Operation::new(async move {
+            let end = sender.handle.with(|core| ledger(core, sender.id).next_ticket());
+            poll_fn(|cx| {
+                sender.handle.with(|core| {
+                    let ledger = ledger(core, sender.id);
+                    if ledger.is_settled_below(end) {
+                        return Poll::Ready(ledger.take_failures().into_result());
+                    }
+                    ledger.waiters.register(cx.waker());
+                    Poll::Pending
+                })
+            })
+            .await
+        })
+    }
+
+    #[inline]
+    fn poll_with_room<T>(
+        &self,
+        cx: &mut Context<'_>,
+        wait: &mut RoomWait,
+        attempt: impl FnOnce(&mut R::Machine, &mut Ledger) -> Result<Option<T>>,
+    ) -> Poll<Result<T>> {
+        let attempted = self.handle.with(|core| {
+            let ledger = core.ledgers.get_mut(&self.id).expect(LEDGER_OUTLIVES_SENDER);
+            if !ledger.budget.spend() {
+                core.wakes.add(cx.waker().clone());
+                return Poll::Pending;
+            }
+            let attempted = attempt(&mut core.machine, ledger);
+            if matches!(attempted, Ok(None)) {
+                ledger.budget.refill();
+                ledger.waiters.register(cx.waker());
+            }
+            Poll::Ready(attempted)
+        });
+        match ready!(attempted) {
+            Ok(Some(sent)) => Poll::Ready(Ok(sent)),
+            Ok(None) => self.poll_deadline(cx, wait).map(Err),
+            Err(error) => Poll::Ready(Err(error.with_fate(Fate::NotSent))),
+        }
+    }
+
+    #[cold]
+    fn poll_deadline(&self, cx: &mut Context<'_>, wait: &mut RoomWait) -> Poll<Error> {
+        let sleep = wait.0.get_or_insert_with(|| self.handle.sleep(self.timeout));
+        ready!(Pin::new(sleep).poll(cx));
+        let message = format!("no room for {:?}: the broker is not confirming", self.timeout);
+        Poll::Ready(Error::new(ErrorKind::Timeout, message).with_fate(Fate::NotSent))
+    }
+}
+
+impl<R: Router> Drop for Sender<R> {
+    fn drop(&mut self) {
+        self.handle.with_now(|core, now| {
+            ledger(core, self.id).is_dropped = true;
+            core.retire_if_done(self.id);
+            (self.on_drop)(core, now, self.id);
+        });
+    }
+}
+
+const LEDGER_OUTLIVES_SENDER: &str = "a ledger is kept until its sender is dropped";
+
+fn ledger<R: Router>(core: &mut Core<R>, id: ProducerId) -> &mut Ledger {
+    core.ledgers.get_mut(&id).expect(LEDGER_OUTLIVES_SENDER)
+}

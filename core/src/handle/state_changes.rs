@@ -1,0 +1,102 @@
+//! Watching a client's state.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_core::Stream;
+
+use super::{Next, Router, Shared, Waiters, Wakes};
+use crate::StateChange;
+
+const KEPT_CHANGES: usize = 4096;
+
+/// The changes of a client's state, from when this was made until the client has ended.
+///
+/// It does not keep the client open. A reader more than 4,096 changes behind misses the oldest.
+pub struct StateChanges {
+    keeper: Arc<dyn StateKeeper>,
+    position: u64,
+}
+
+impl StateChanges {
+    pub(super) fn new(keeper: Arc<dyn StateKeeper>, position: u64) -> Self {
+        Self { keeper, position }
+    }
+
+    /// The next change, or `None` once the client has ended. Cancel-safe.
+    #[allow(clippy::should_implement_trait, reason = "the asynchronous counterpart")]
+    pub fn next(&mut self) -> Next<'_, Self> {
+        Next::new(self)
+    }
+}
+
+impl Stream for StateChanges {
+    type Item = StateChange;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<StateChange>> {
+        let Self { keeper, position } = &mut *self;
+        keeper.poll_change(cx, position)
+    }
+}
+
+impl fmt::Debug for StateChanges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StateChanges").finish_non_exhaustive()
+    }
+}
+
+/// Hides the protocol from [`StateChanges`].
+pub(super) trait StateKeeper: Send + Sync {
+    fn poll_change(&self, cx: &mut Context<'_>, position: &mut u64) -> Poll<Option<StateChange>>;
+}
+
+impl<R: Router> StateKeeper for Shared<R> {
+    fn poll_change(&self, cx: &mut Context<'_>, position: &mut u64) -> Poll<Option<StateChange>> {
+        let polled = self.with(|core| {
+            let log = &mut core.states;
+            *position = log.dropped.max(*position);
+            let change = log.changes.get((*position - log.dropped) as usize);
+            if change.is_none() && !log.has_ended {
+                log.watchers.register(cx.waker());
+                return Poll::Pending;
+            }
+            Poll::Ready(change.cloned())
+        });
+        *position += u64::from(matches!(polled, Poll::Ready(Some(_))));
+        polled
+    }
+}
+
+/// The latest changes, which every watcher reads at its own pace.
+#[derive(Debug, Default)]
+pub(super) struct StateLog {
+    changes: VecDeque<StateChange>,
+    dropped: u64,
+    watchers: Waiters,
+    has_ended: bool,
+}
+
+impl StateLog {
+    pub(super) fn push(&mut self, change: StateChange, wakes: &mut Wakes) {
+        #[cfg(feature = "tracing")]
+        wakes.trace(change.clone());
+        if self.changes.len() == KEPT_CHANGES {
+            self.changes.pop_front();
+            self.dropped += 1;
+        }
+        self.changes.push_back(change);
+        self.watchers.notify(wakes);
+    }
+
+    pub(super) fn end(&mut self, wakes: &mut Wakes) {
+        self.has_ended = true;
+        self.watchers.notify(wakes);
+    }
+
+    pub(super) fn end_position(&self) -> u64 {
+        self.dropped + self.changes.len() as u64
+    }
+}

@@ -1,0 +1,57 @@
+//! Changes in the health of a client, the same for every protocol.
+
+use std::fmt;
+
+use crate::{Endpoint, Error};
+
+/// One part of a client entered a new state.
+#[derive(Debug, Clone)]
+pub struct StateChange {
+    /// The part.
+    pub subject: Subject,
+    /// Its new state.
+    pub state: State,
+}
+
+/// A part of a client whose state can change.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Subject {
+    /// One of the client's connections.
+    Connection,
+    /// A producer, with its stream, exchange or topic.
+    Producer(String),
+    /// A consumer, with its stream, queue or topic.
+    Consumer(String),
+}
+
+/// The health of a connection, producer or consumer.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum State {
+    /// At work with this broker: for the first time, after a repair, or after being blocked.
+    Connected(Endpoint),
+    /// Interrupted for this reason, and being repaired.
+    Recovering(Error),
+    /// Connected, but the broker takes no messages, as under a disk or memory alarm.
+    Blocked(String),
+    /// Ended for good: by the application, or by this error.
+    Closed(Option<Error>),
+}
+
+impl fmt::Display for StateChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.subject {
+            Subject::Connection => f.write_str("connection")?,
+            Subject::Producer(target) => write!(f, "producer for {target:?}")?,
+            Subject::Consumer(source) => write!(f, "consumer of {source:?}")?,
+        }
+        match &self.state {
+            State::Connected(endpoint) => write!(f, " is at work with {endpoint}"),
+            State::Recovering(cause) => write!(f, " is recovering: {cause}"),
+            State::Blocked(reason) => write!(f, " is blocked: {reason}"),
+            State::Closed(Some(cause)) => write!(f, " failed: {cause}"),
+            State::Closed(None) => f.write_str(" is closed"),
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! tickmq beside its peers and a bare socket.
+
+fn main() {}
