@@ -1,1 +1,3 @@
 //! RabbitMQ Streams.
+
+pub mod message;
