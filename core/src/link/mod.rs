@@ -51,6 +51,13 @@ impl Link {
         Ok(())
     }
 
+    /// Adds the server's side of TLS, for a broker built on this crate, such as the simulator's.
+    #[cfg(feature = "tls")]
+    pub fn accept_tls(&mut self, config: std::sync::Arc<rustls::ServerConfig>) -> Result<()> {
+        self.layers.push((Box::new(tls::TlsLayer::accept(config)?), Buffers::default()));
+        Ok(())
+    }
+
     /// Where to append one read from the socket, within the spare capacity.
     pub fn for_reading(&mut self) -> &mut BytesMut {
         self.socket.incoming.for_reading()

@@ -1,12 +1,16 @@
 //! The TLS layer, on rustls.
 
+use std::fmt::Debug;
 use std::io::{self, BufRead, IoSlice, Write};
+use std::ops::DerefMut;
 use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::{ClientConfig, ClientConnection, RootCertStore};
+use rustls::{
+    ClientConfig, ClientConnection, ConnectionCommon, RootCertStore, ServerConfig, ServerConnection,
+};
 
 use super::Transform;
 use crate::buffer::{ReadBuffer, WriteQueue};
@@ -17,9 +21,9 @@ use crate::{Endpoint, Error, ErrorKind, Result, Tls};
 const PLAINTEXT_STEP_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
-pub(super) struct TlsLayer(ClientConnection);
+pub(super) struct TlsLayer<C>(C);
 
-impl TlsLayer {
+impl TlsLayer<ClientConnection> {
     pub(super) fn new(settings: &Tls, endpoint: &Endpoint) -> Result<Self> {
         let Rustls(config) = match settings.built.get() {
             Some(built) => built,
@@ -36,7 +40,18 @@ impl TlsLayer {
     }
 }
 
-impl Transform for TlsLayer {
+impl TlsLayer<ServerConnection> {
+    pub(super) fn accept(config: Arc<ServerConfig>) -> Result<Self> {
+        let mut session = ServerConnection::new(config).map_err(session_failure)?;
+        session.set_buffer_limit(None);
+        Ok(Self(session))
+    }
+}
+
+impl<C, Side> Transform for TlsLayer<C>
+where
+    C: DerefMut<Target = ConnectionCommon<Side>> + Debug + Send,
+{
     fn decode(&mut self, input: &mut BytesMut, output: &mut ReadBuffer) -> Result<bool> {
         while !input.is_empty() {
             match self.0.read_tls(&mut &input[..]).map_err(failure("a TLS record"))? {
