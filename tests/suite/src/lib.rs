@@ -1,1 +1,21 @@
-//! Scenarios written once and run on every adapter.
+//! What tests and benchmarks share: real brokers under their control, and a harness that runs one
+//! scenario on every runtime. Start at [`scenarios!`] and [`rabbitmq::Node`].
+//!
+//! Everything here listens on loopback, and panics when it cannot do its job.
+
+pub mod certificates;
+pub mod memory;
+pub mod programs;
+pub mod rabbitmq;
+
+mod ports;
+mod process;
+mod proxy;
+mod runtime;
+mod scenario;
+
+pub use ports::{free_port, is_listening};
+pub use process::{Process, TempDir, wait_until};
+pub use proxy::{Flow, Proxy};
+pub use runtime::{Runtime, Task};
+pub use scenario::{Failure, Outcome, run_scenario, unique};
