@@ -1,3 +1,16 @@
-//! tickmq beside its peers and a bare socket.
+//! The benchmark's command line.
 
-fn main() {}
+use std::process::ExitCode;
+
+use tickmq_bench::harness;
+use tickmq_suite::memory::CountingAllocator;
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
+
+fn main() -> ExitCode {
+    harness::main(&tickmq_bench::protocols()).unwrap_or_else(|error| {
+        eprintln!("tickmq-bench: {error}");
+        ExitCode::FAILURE
+    })
+}
