@@ -165,8 +165,7 @@ impl Cell {
             self = self.edit_last(|client| client.runtime = runtime);
             let is_tokio = matches!(runtime, Runtime::TokioCurrent | Runtime::TokioMulti);
             if self.load == Load::FlatOut && !is_tokio {
-                self =
-                    self.target(Metric::Cpu.at_most(1.25).of(TICKMQ).by(tickmq_on(runtime)));
+                self = self.target(Metric::Cpu.at_most(1.25).of(TICKMQ).by(tickmq_on(runtime)));
             }
         }
         self

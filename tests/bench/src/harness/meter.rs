@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use tickmq_core::Statistics;
 use tickmq_suite::memory::{allocations, peak_resident_bytes};
 
-
 /// What one trial cost.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Sample {

@@ -184,9 +184,7 @@ fn write_docs(protocol: &Protocol, cells: &[Cell], outcomes: Vec<Outcome<'_>>) -
     let model = cpus.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
     let cpu = model.map_or(env::consts::ARCH, |(_, model)| model);
     let cores = std::thread::available_parallelism()?;
-    replace_block(&mut page, "hardware", |_| {
-        format!("Hardware: {cpu}, {cores} cores.\n")
-    })?;
+    replace_block(&mut page, "hardware", |_| format!("Hardware: {cpu}, {cores} cores.\n"))?;
     let (headline, matrix): (Vec<_>, _) = outcomes.into_iter().partition(|o| o.cell.is_headline);
     for (is_headline, outcomes) in [(true, headline), (false, matrix)] {
         let group: Vec<_> = cells.iter().filter(|cell| cell.is_headline == is_headline).collect();

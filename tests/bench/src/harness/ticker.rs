@@ -14,7 +14,10 @@ pub(super) enum Ticker {
     /// tokio's own timers round to a millisecond, which would turn a pace into bursts.
     Kernel(AsyncFd<OwnedFd>),
     Smol(smol::Timer),
-    Park { next: Instant, period: Duration },
+    Park {
+        next: Instant,
+        period: Duration,
+    },
 }
 
 impl Ticker {
