@@ -162,6 +162,12 @@ impl Error {
         self.edit(|details| details.subject = Some(subject.to_owned()))
     }
 
+    /// Puts the error in another class, where the caller knows more than its source did.
+    #[must_use]
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        self.edit(|details| details.kind = kind)
+    }
+
     /// Makes this the outcome of one send.
     #[must_use]
     pub fn with_fate(self, fate: Fate) -> Self {

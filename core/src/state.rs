@@ -23,6 +23,8 @@ pub enum Subject {
     Producer(String),
     /// A consumer, with its stream, queue or topic.
     Consumer(String),
+    /// A queue, exchange or binding that the client declared and restores, by name.
+    Resource(String),
 }
 
 /// The health of a connection, producer or consumer.
@@ -35,6 +37,8 @@ pub enum State {
     Recovering(Error),
     /// Connected, but the broker takes no messages, as under a disk or memory alarm.
     Blocked(String),
+    /// Restored under this name, which the broker chose.
+    Renamed(String),
     /// Ended for good: by the application, or by this error.
     Closed(Option<Error>),
 }
@@ -45,11 +49,13 @@ impl fmt::Display for StateChange {
             Subject::Connection => f.write_str("connection")?,
             Subject::Producer(target) => write!(f, "producer for {target:?}")?,
             Subject::Consumer(source) => write!(f, "consumer of {source:?}")?,
+            Subject::Resource(name) => write!(f, "{name:?}")?,
         }
         match &self.state {
             State::Connected(endpoint) => write!(f, " is at work with {endpoint}"),
             State::Recovering(cause) => write!(f, " is recovering: {cause}"),
             State::Blocked(reason) => write!(f, " is blocked: {reason}"),
+            State::Renamed(name) => write!(f, " is now {name:?}"),
             State::Closed(Some(cause)) => write!(f, " failed: {cause}"),
             State::Closed(None) => f.write_str(" is closed"),
         }

@@ -83,12 +83,15 @@ impl Url {
         })
     }
 
+    /// Removes the option `key` and returns its value.
+    pub fn take_option(&mut self, key: &str) -> Option<String> {
+        let at = self.options.iter().position(|(name, _)| name == key)?;
+        Some(self.options.remove(at).1)
+    }
+
     /// Removes the option `key` and parses its value as a whole number.
     pub fn take_number<T: std::str::FromStr>(&mut self, key: &str) -> Result<Option<T>> {
-        let Some(at) = self.options.iter().position(|(name, _)| name == key) else {
-            return Ok(None);
-        };
-        let (_, value) = self.options.remove(at);
+        let Some(value) = self.take_option(key) else { return Ok(None) };
         let not_a_number = |_| invalid(&format!("the option {key} is not a number in its range"));
         value.parse().map(Some).map_err(not_a_number)
     }

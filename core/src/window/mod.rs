@@ -142,6 +142,13 @@ impl Window {
         self.ends.is_empty()
     }
 
+    /// Those of `tickets` that are in the window and have no outcome.
+    pub fn unsettled(&self, tickets: Tickets) -> impl DoubleEndedIterator<Item = Ticket> {
+        (tickets.start.0.max(self.front)..tickets.end.0.min(self.end()))
+            .filter(|&ticket| !is_settled(&self.ends[self.index(ticket)]))
+            .map(Ticket)
+    }
+
     /// Whether one more message may be pushed. It may take the bytes past their bound.
     #[inline]
     pub fn has_room(&self) -> bool {
