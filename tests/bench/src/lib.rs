@@ -1,12 +1,22 @@
 //! tickmq beside its peers and a bare socket. `docs/performance.md` gives the method.
 //!
-//! Each protocol has a module that lists its [`Cell`](harness::Cell)s and starts its server.
+//! Each protocol has a module that lists its [`Cell`]s and starts its server.
 
 pub mod harness;
 
-use harness::Protocol;
+use harness::{Cell, Protocol, Server};
 
 /// The protocols of this build.
 pub fn protocols() -> Vec<Protocol> {
-    vec![]
+    vec![Protocol { name: "memory", title: "In memory", start: no_server, cells: memory_cells }]
+}
+
+/// Codecs and machines with no socket.
+fn memory_cells() -> Vec<Cell> {
+    let of_each_protocol: Vec<Vec<Cell>> = vec![];
+    of_each_protocol.into_iter().flatten().collect()
+}
+
+fn no_server() -> harness::Result<Option<Server>> {
+    Ok(Some(Server { addresses: Vec::new(), guard: Box::new(()) }))
 }

@@ -29,6 +29,11 @@ impl Size {
         }
     }
 
+    /// The average length.
+    pub fn mean(self) -> usize {
+        (0..MIXED.len() as u64).map(|number| self.of(number)).sum::<usize>() / MIXED.len()
+    }
+
     fn max(self) -> usize {
         (0..MIXED.len() as u64).map(|number| self.of(number)).max().unwrap_or(0)
     }
@@ -105,6 +110,14 @@ impl Check {
         black_box(body.last().copied());
         self.received += 1;
         Ok(())
+    }
+
+    /// Counts as received the next bodies, as long as their numbers are ones that will not come.
+    #[inline]
+    pub fn skip_while(&mut self, will_not_come: impl Fn(u64) -> bool) {
+        while self.wants_more() && will_not_come(self.received) {
+            self.received += 1;
+        }
     }
 
     #[cold]

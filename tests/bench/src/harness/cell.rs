@@ -150,6 +150,11 @@ impl Cell {
         Self { load, ..self }
     }
 
+    /// Whether its load is [`Load::Paced`].
+    pub fn is_paced(&self) -> bool {
+        matches!(self.load, Load::Paced(_))
+    }
+
     /// Adds tickmq on tokio's current-thread runtime, as [`TICKMQ`].
     pub fn tickmq(self, job: impl AsyncFn(&Trial) -> Result<Sample> + 'static) -> Self {
         self.variant(TICKMQ, job)
