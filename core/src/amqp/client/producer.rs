@@ -1,0 +1,150 @@
+//! Publishing.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use super::Builder;
+use super::router::{Asked, Router};
+use crate::amqp::{Message, ProducerOptions};
+use crate::handle::{RoomWait, Sender};
+use crate::{Confirm, Confirms, Operation, Result, SendLimits};
+
+/// Sends messages to one exchange, on a channel of its own. Clones share the channel.
+///
+/// Messages without a confirm are sent again after an interruption, so a queue can get one twice.
+/// Dropping the last clone drains it in the background.
+///
+/// ```no_run
+/// # use tickmq_core::amqp::{Client, Message};
+/// # async fn run(client: Client) -> tickmq_core::Result<()> {
+/// let producer = client.producer("jobs").await?;
+/// for job in ["one", "two"] {
+///     producer.send(Message::new(job).content_type("text/plain")).await?;
+/// }
+/// producer.close().await
+/// # }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Producer {
+    sender: Arc<Sender<Router>>,
+}
+
+impl Producer {
+    /// Takes a message, waiting only for room among the unconfirmed ones. The [`Confirm`] gives
+    /// its outcome; drop it to leave a failure to [`flush`](Self::flush).
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped before it is ready, the message is not sent.
+    #[inline]
+    pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> SendMessage<'a> {
+        SendMessage { sender: &self.sender, message: message.into(), wait: RoomWait::default() }
+    }
+
+    /// Sends many messages, in order. One that is refused fails alone, in its confirm.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the messages taken so far are sent and the others are not.
+    pub async fn send_batch<'a, M: Into<Message<'a>>>(
+        &self,
+        messages: impl IntoIterator<Item = M>,
+    ) -> Confirms {
+        let mut messages: Vec<_> = messages.into_iter().map(Into::into).collect();
+        let (mut confirms, mut wait, id) = (Vec::new(), RoomWait::default(), self.sender.id());
+        poll_fn(|cx| {
+            self.sender.poll_send_batch(
+                cx,
+                &mut wait,
+                &mut confirms,
+                messages.len(),
+                |machine, at| machine.publish(id, &mut messages[at]),
+            )
+        })
+        .await;
+        confirms.into()
+    }
+
+    /// Waits for the outcome of every send so far. It fails if any has failed unseen. Cancel-safe.
+    pub fn flush(&self) -> Operation<()> {
+        self.sender.flush()
+    }
+
+    /// Takes no more messages, from any clone, and then flushes.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the close goes on.
+    pub fn close(&self) -> Operation<()> {
+        let sender = self.sender.clone();
+        Operation::new(async move {
+            sender.handle().with_now(|core, now| {
+                core.machine.close_producer(now, sender.id());
+                core.wake_senders(sender.id());
+            });
+            sender.flush().await
+        })
+    }
+}
+
+/// The future of [`Producer::send`].
+#[derive(Debug)]
+#[must_use = "futures do nothing unless awaited"]
+pub struct SendMessage<'a> {
+    sender: &'a Sender<Router>,
+    message: Message<'a>,
+    wait: RoomWait,
+}
+
+impl Future for SendMessage<'_> {
+    type Output = Result<Confirm>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
+        let Self { sender, message, wait } = &mut *self;
+        sender.poll_send(cx, wait, |machine| machine.publish(sender.id(), message))
+    }
+}
+
+impl Builder<ProducerOptions> {
+    /// The bounds on its unconfirmed messages.
+    pub fn limits(self, limits: SendLimits) -> Self {
+        self.set(|options| options.limits = limits)
+    }
+
+    /// Whether the broker confirms each message. On by default. When off, a send succeeds as soon
+    /// as it is handed to the connection, and a message can be lost unnoticed.
+    pub fn confirms(self, confirms: bool) -> Self {
+        self.set(|options| options.confirms = confirms)
+    }
+
+    /// Whether a message that matches no queue fails. On by default; when off, it is dropped.
+    pub fn mandatory(self, mandatory: bool) -> Self {
+        self.set(|options| options.mandatory = mandatory)
+    }
+
+    /// Whether messages are persistent, unless they say otherwise. On by default.
+    pub fn persistent(self, persistent: bool) -> Self {
+        self.set(|options| options.persistent = persistent)
+    }
+}
+
+impl IntoFuture for Builder<ProducerOptions> {
+    type Output = Result<Producer>;
+    type IntoFuture = Operation<Producer>;
+
+    fn into_future(self) -> Operation<Producer> {
+        let (handle, options) = (self.client.handle, self.settings);
+        Operation::new(async move {
+            let timeout = options.limits.timeout;
+            let (id, opened) =
+                Asked::with(&handle, |core, now| core.machine.open_producer(now, options))?;
+            let sender = Sender::new(handle, id, timeout, |core, now, id| {
+                core.machine.close_producer(now, id)
+            });
+            opened.await.map(|_| Producer { sender: Arc::new(sender) })
+        })
+    }
+}

@@ -1,0 +1,281 @@
+//! Where to connect, as whom, and within which limits.
+
+use std::time::Duration;
+
+use crate::url::{Scheme, Url};
+use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
+
+const SCHEMES: [Scheme; 2] = [
+    Scheme { name: "amqp", default_port: 5672, tls: false },
+    Scheme { name: "amqps", default_port: 5671, tls: true },
+];
+const OPTIONS: [&str; 6] = [
+    "heartbeat",
+    "connection_timeout",
+    "channel_max",
+    "frame_max",
+    "auth_mechanism",
+    "server_name_indication",
+];
+/// RabbitMQ 4.1 and later hang up on anything smaller.
+const MIN_FRAME_BYTES: u32 = 8192;
+
+/// The settings of an AMQP client.
+///
+/// ```
+/// # use {std::time::Duration, tickmq_core::amqp::Config};
+/// let config = Config::from_url("amqp://app:secret@one,two/billing")?
+///     .connection_name("invoicing")
+///     .heartbeat(Duration::from_secs(5));
+/// # Ok::<(), tickmq_core::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub(super) endpoints: Vec<Endpoint>,
+    pub(super) login: Login,
+    pub(super) virtual_host: String,
+    pub(super) tls: Option<Tls>,
+    pub(super) connection_name: Option<String>,
+    pub(super) heartbeat: Duration,
+    pub(super) connect_timeout: Duration,
+    pub(super) request_timeout: Duration,
+    pub(super) backoff: Backoff,
+    pub(super) recovery: bool,
+    pub(super) max_channels: u16,
+    pub(super) max_frame_bytes: u32,
+    pub(super) max_header_bytes: u32,
+    pub(super) max_message_bytes: u32,
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Login {
+    Plain { user: String, password: Secret },
+    External,
+}
+
+impl Config {
+    /// The defaults for one broker: the user `guest` in the virtual host `/`, without TLS.
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self {
+            endpoints: vec![endpoint],
+            login: Login::Plain { user: "guest".into(), password: "guest".into() },
+            virtual_host: "/".into(),
+            tls: None,
+            connection_name: None,
+            heartbeat: Duration::from_secs(10),
+            connect_timeout: Duration::from_secs(10),
+            request_timeout: Duration::from_secs(10),
+            backoff: Backoff::default(),
+            recovery: true,
+            max_channels: 2047,
+            max_frame_bytes: 128 << 10,
+            max_header_bytes: 4 << 20,
+            max_message_bytes: 512 << 20,
+        }
+    }
+
+    /// Reads `amqp[s]://user:password@host:port,host:port/vhost?option=value`.
+    ///
+    /// A path of `/` or none means the virtual host `/`. The options are `heartbeat` (seconds),
+    /// `connection_timeout` (milliseconds), `channel_max`, `frame_max`, `auth_mechanism` (`plain`
+    /// or `external`) and `server_name_indication`.
+    pub fn from_url(url: &str) -> Result<Self> {
+        let mut url = Url::parse(url, &SCHEMES)?;
+        let mut config = Self::new(url.endpoints[0].clone());
+        config.tls = url.scheme.tls.then(Tls::default);
+        if url.user.is_some() || url.password.is_some() {
+            let password = url.password.take().unwrap_or_else(|| "guest".into());
+            config = config.credentials(url.user.take().unwrap_or_default(), password);
+        }
+        if let Some(seconds) = url.take_number("heartbeat")? {
+            config.heartbeat = Duration::from_secs(seconds);
+        }
+        if let Some(millis) = url.take_number("connection_timeout")? {
+            config.connect_timeout = Duration::from_millis(millis);
+        }
+        // In a URL, 0 leaves the limit to the broker.
+        if let Some(count) = url.take_number("channel_max")? {
+            config.max_channels = if count == 0 { u16::MAX } else { count };
+        }
+        if let Some(bytes) = url.take_number("frame_max")?.filter(|&bytes| bytes != 0) {
+            config.max_frame_bytes = bytes;
+        }
+        match url.take_option("auth_mechanism").map(|name| name.to_ascii_lowercase()).as_deref() {
+            None | Some("plain") => {}
+            Some("external") => config.login = Login::External,
+            Some(_) => return Err(Error::invalid("auth_mechanism must be plain or external")),
+        }
+        if let Some(name) = url.take_option("server_name_indication") {
+            let needs_tls = || Error::invalid("server_name_indication needs an amqps:// URL");
+            config.tls = Some(config.tls.ok_or_else(needs_tls)?.server_name(name));
+        }
+        let is_file = |key: &str| matches!(key, "cacertfile" | "certfile" | "keyfile");
+        if url.options.iter().any(|(key, _)| is_file(key)) {
+            return Err(Error::invalid("a URL cannot name certificates; pass them to Config::tls"));
+        }
+        url.refuse_other_options(&OPTIONS)?;
+        config.virtual_host = url.path.unwrap_or(config.virtual_host);
+        config.endpoints = url.endpoints;
+        config.validate().map(|()| config)
+    }
+
+    /// Adds a broker of the same cluster, to try when those before it fail.
+    #[must_use]
+    pub fn endpoint(mut self, endpoint: Endpoint) -> Self {
+        self.endpoints.push(endpoint);
+        self
+    }
+
+    /// Logs in with the mechanism PLAIN. An OAuth 2 token goes in `password`.
+    #[must_use]
+    pub fn credentials(self, user: impl Into<String>, password: impl Into<Secret>) -> Self {
+        Self { login: Login::Plain { user: user.into(), password: password.into() }, ..self }
+    }
+
+    /// Logs in with the mechanism EXTERNAL, as the user that the TLS client certificate names.
+    #[must_use]
+    pub fn external_auth(self) -> Self {
+        Self { login: Login::External, ..self }
+    }
+
+    /// The virtual host. `/` by default.
+    #[must_use]
+    pub fn virtual_host(self, name: impl Into<String>) -> Self {
+        Self { virtual_host: name.into(), ..self }
+    }
+
+    /// Connects over TLS with these settings.
+    #[must_use]
+    pub fn tls(self, tls: Tls) -> Self {
+        Self { tls: Some(tls), ..self }
+    }
+
+    /// The name that the broker shows its operators.
+    #[must_use]
+    pub fn connection_name(self, name: impl Into<String>) -> Self {
+        Self { connection_name: Some(name.into()), ..self }
+    }
+
+    /// The heartbeat interval, rounded up to seconds, unless the broker asks for a shorter one.
+    /// A broker that is silent for two intervals is given up. 10 s by default; zero turns it off.
+    #[must_use]
+    pub fn heartbeat(self, heartbeat: Duration) -> Self {
+        Self { heartbeat, ..self }
+    }
+
+    /// How long one attempt to connect and log in may take. 10 s by default.
+    #[must_use]
+    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
+        Self { connect_timeout, ..self }
+    }
+
+    /// How long a request may take, any wait for a reconnection included. 10 s by default.
+    #[must_use]
+    pub fn request_timeout(self, request_timeout: Duration) -> Self {
+        Self { request_timeout, ..self }
+    }
+
+    /// The delays between attempts to recover.
+    #[must_use]
+    pub fn backoff(self, backoff: Backoff) -> Self {
+        Self { backoff, ..self }
+    }
+
+    /// Whether to repair a lost connection or consumer. On by default; when off, they end.
+    #[must_use]
+    pub fn recovery(self, recovery: bool) -> Self {
+        Self { recovery, ..self }
+    }
+
+    /// The most channels on one connection, if the broker allows as many. 2,047 by default.
+    #[must_use]
+    pub fn max_channels(self, max_channels: u16) -> Self {
+        Self { max_channels, ..self }
+    }
+
+    /// The largest frame, if the broker allows it. Bodies are split to fit; the properties of a
+    /// message to send must fit in one. 128 KiB by default, and at least 8 KiB.
+    #[must_use]
+    pub fn max_frame_bytes(self, max_frame_bytes: u32) -> Self {
+        Self { max_frame_bytes, ..self }
+    }
+
+    /// The largest properties of a received message, which RabbitMQ does not keep within the frame
+    /// size. 4 MiB by default.
+    #[must_use]
+    pub fn max_header_bytes(self, max_header_bytes: u32) -> Self {
+        Self { max_header_bytes, ..self }
+    }
+
+    /// The largest body to send or receive. 512 MiB by default, the most that RabbitMQ can be set
+    /// to take. A larger delivery ends its consumer and stays in its queue.
+    #[must_use]
+    pub fn max_message_bytes(self, max_message_bytes: u32) -> Self {
+        Self { max_message_bytes, ..self }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let fault = if self.max_frame_bytes < MIN_FRAME_BYTES {
+            "the largest frame must be at least 8192 bytes"
+        } else if self.max_channels == 0 {
+            "at least one channel must be allowed"
+        } else if self.connect_timeout.is_zero() || self.request_timeout.is_zero() {
+            "timeouts must be above zero"
+        } else if self.virtual_host.len() > 255 {
+            "the virtual host's name is longer than 255 bytes"
+        } else {
+            return self.login.validate();
+        };
+        Err(Error::invalid(fault))
+    }
+}
+
+impl Login {
+    fn validate(&self) -> Result<()> {
+        match self {
+            // NUL separates the parts of a PLAIN response.
+            Self::Plain { user, password }
+                if user.contains('\0') || password.expose().contains(&0) =>
+            {
+                Err(Error::invalid("a user name or password cannot hold a NUL byte"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_sets_the_virtual_host_and_the_options() {
+        for (url, virtual_host) in [
+            ("amqp://h", "/"),
+            ("amqp://h/", "/"),
+            ("amqp://h/%2f", "/"),
+            ("amqp://h/a%2Fb", "a/b"),
+        ] {
+            assert_eq!(Config::from_url(url).unwrap().virtual_host, virtual_host);
+        }
+        let url = "amqps://one,two?heartbeat=3&channel_max=9&auth_mechanism=EXTERNAL";
+        let config = Config::from_url(url).unwrap();
+        assert_eq!(format!("{:?}", config.endpoints), "[one:5671, two:5671]");
+        assert_eq!((config.heartbeat.as_secs(), config.max_channels), (3, 9));
+        assert!(config.tls.is_some() && matches!(config.login, Login::External));
+    }
+
+    #[test]
+    fn a_url_that_cannot_work_says_why_and_hides_the_password() {
+        for (options, cause) in [
+            ("frame_max=100", "8192"),
+            ("heartbeet=1", "heartbeat"),
+            ("cacertfile=ca.pem", "Config::tls"),
+            ("server_name_indication=x", "amqps://"),
+        ] {
+            let error = Config::from_url(&format!("amqp://u:hunter2@h?{options}")).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+        }
+        assert!(!format!("{:?}", Config::from_url("amqp://u:hunter2@h")).contains("hunter2"));
+    }
+}

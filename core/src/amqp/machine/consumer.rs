@@ -1,0 +1,324 @@
+//! Channels that receive: taking deliveries in, settling them, and carrying on after a loss.
+
+use super::acks::Acks;
+use super::channel::{Call, Lane, Owner, Step};
+use super::link::Side;
+use super::requests::Pending;
+use super::subscription::Subscription;
+use super::transaction::Transaction;
+use super::{Answer, ClientMachine, Event, Generation, Receipt, Settlement, Timer, Verdict};
+use crate::amqp::wire::Method;
+use crate::amqp::{Batch, BrokerError, ConsumerOptions};
+use crate::machine::{ConsumerId, RequestId};
+use crate::time::Time;
+use crate::{Error, ErrorKind, Result, State, Subject};
+
+/// A channel on which deliveries are settled. Without a subscription it serves `get`.
+#[derive(Debug)]
+pub(super) struct Consumer {
+    pub(super) lane: Lane,
+    pub(super) generation: Generation,
+    pub(super) acks: Acks,
+    pub(super) subscription: Option<Subscription>,
+    pub(super) transaction: Option<Transaction>,
+    pub(super) unread_bytes: usize,
+    phase: Phase,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Phase {
+    /// Before its first channel, for which a request may wait.
+    Opening(Option<RequestId>),
+    Ready,
+    Recovering,
+}
+
+impl Consumer {
+    fn is_overfull(&self) -> bool {
+        self.subscription.as_ref().is_some_and(|s| self.unread_bytes > s.options.max_unread_bytes)
+    }
+
+    fn subject(&self) -> Option<Subject> {
+        self.subscription.as_ref().map(|s| Subject::Consumer(s.options.queue.clone()))
+    }
+}
+
+impl ClientMachine {
+    /// Starts to consume. Deliveries can come before the request is answered.
+    pub fn open_consumer(
+        &mut self,
+        now: Time,
+        mut options: ConsumerOptions,
+    ) -> Result<(ConsumerId, RequestId)> {
+        self.check_running()?;
+        options.queue = self.record.first_name(&options.queue).to_owned();
+        let is_stream = self.record.queue(&options.queue).is_some_and(|queue| queue.is_stream());
+        options.validate(is_stream)?;
+        let side = match (options.transactional, options.no_ack) {
+            (true, _) => Side::Publishing,
+            (_, true) => self.side_to_read(&options.queue, Side::NoAck),
+            _ => self.side_to_read(&options.queue, Side::Main),
+        };
+        let transaction = options.transactional.then(Transaction::default);
+        let subscription = Subscription::new(options, is_stream);
+        let (id, lane) = self.add_consumer(side, Some(subscription), transaction)?;
+        Ok((id, self.await_consumer(now, id, lane)))
+    }
+
+    /// The connection on which to read `queue`, which is `usual` unless the queue rules that out.
+    pub(super) fn side_to_read(&self, queue: &str, usual: Side) -> Side {
+        if self.record.is_exclusive(queue) { Side::Main } else { usual.unless_risky(queue) }
+    }
+
+    pub(super) fn add_consumer(
+        &mut self,
+        side: Side,
+        subscription: Option<Subscription>,
+        transaction: Option<Transaction>,
+    ) -> Result<(ConsumerId, Lane)> {
+        let id = self.output.next_consumer();
+        let lane = self.add_channel(side, Owner::Consumer(id))?;
+        let (generation, acks, phase) = (Generation(0), Acks::default(), Phase::Opening(None));
+        let consumer =
+            Consumer { lane, generation, acks, subscription, transaction, unread_bytes: 0, phase };
+        self.consumers.insert(id, consumer);
+        Ok((id, lane))
+    }
+
+    pub(super) fn await_consumer(&mut self, now: Time, id: ConsumerId, lane: Lane) -> RequestId {
+        let request = self.expect(now, Pending::Open(lane));
+        self.consumers.entry(id).and_modify(|c| c.phase = Phase::Opening(Some(request)));
+        self.advance(now, lane);
+        request
+    }
+
+    /// Acknowledges or refuses one delivery.
+    #[inline]
+    pub fn settle(&mut self, receipt: Receipt, verdict: Verdict) -> Settlement {
+        let Receipt { consumer: id, generation, tag } = receipt;
+        let Some(consumer) = self.consumers.get_mut(&id) else { return Settlement::Stale };
+        if consumer.subscription.as_ref().is_some_and(|s| s.options.no_ack) {
+            return Settlement::NotNeeded;
+        }
+        let is_held = generation == consumer.generation && consumer.acks.release(tag);
+        let lane = consumer.lane;
+        match (&mut consumer.transaction, verdict) {
+            (Some(transaction), _) => return transaction.settle(is_held.then_some(tag), verdict),
+            _ if !is_held => return Settlement::Stale,
+            (None, Verdict::Ack) => {
+                if consumer.acks.ack(tag) {
+                    self.list_as_due(lane.side, Owner::Consumer(id));
+                }
+            }
+            (None, _) => {
+                if self.send(lane, &verdict.method(tag)).is_err() {
+                    return Settlement::Stale;
+                }
+                self.flush(lane.side);
+            }
+        }
+        Settlement::Accepted
+    }
+
+    /// Says that the application has taken `bytes` of the consumer's deliveries.
+    #[inline]
+    pub fn release(&mut self, id: ConsumerId, bytes: usize) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        let was_overfull = consumer.is_overfull();
+        consumer.unread_bytes = consumer.unread_bytes.saturating_sub(bytes);
+        if was_overfull && !consumer.is_overfull() {
+            let side = consumer.lane.side;
+            self.note_overfull(side, false);
+        }
+    }
+
+    /// Asks for no more deliveries. [`Event::ConsumerEnded`] follows the last of them, and all can
+    /// be settled until the consumer is closed.
+    pub fn cancel_consumer(&mut self, now: Time, id: ConsumerId) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        let Some(subscription) = consumer.subscription.as_mut().filter(|s| !s.is_cancelled) else {
+            return;
+        };
+        subscription.is_cancelled = true;
+        let (lane, cancel) = (consumer.lane, Step::Cancel(subscription.tag(id)));
+        if consumer.phase != Phase::Ready {
+            return self.end_consumer(now, id, None);
+        }
+        self.forget_if_unused(id);
+        self.enqueue(now, lane, Call::internal(cancel));
+    }
+
+    /// Sends the acknowledgements made so far and closes the consumer's channel. The broker takes
+    /// back every delivery that is not settled.
+    pub fn close_consumer(&mut self, now: Time, id: ConsumerId) -> RequestId {
+        let Some(&Consumer { lane, .. }) = self.consumers.get(&id) else { return self.done() };
+        let request = self.expect(now, Pending::Close(lane));
+        self.channel(lane).closers.push(request);
+        self.end_consumer(now, id, None);
+        request
+    }
+
+    pub(super) fn write_acks(&mut self, id: ConsumerId) {
+        let Some(Consumer { lane, acks, .. }) = self.consumers.get_mut(&id) else { return };
+        if let Some(connection) = self.links[lane.side as usize].connection() {
+            // If the channel is closing, the broker takes the messages back anyway.
+            acks.drain(|ack| _ = connection.send(lane.number, ack));
+        }
+    }
+
+    pub(super) fn consumer_setup(&mut self, now: Time, id: ConsumerId) -> Vec<Method<'static>> {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return Vec::new() };
+        let select = consumer.transaction.is_some().then_some(Method::TxSelect);
+        let subscribe = consumer.subscription.as_mut().map(|s| s.setup(now, id, &self.record));
+        select.into_iter().chain(subscribe.into_iter().flatten()).collect()
+    }
+
+    pub(super) fn on_consumer_ready(&mut self, id: ConsumerId) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        let (lane, subject) = (consumer.lane, consumer.subject());
+        consumer.subscription.iter_mut().for_each(Subscription::note_started);
+        match (std::mem::replace(&mut consumer.phase, Phase::Ready), subject) {
+            (Phase::Opening(request), _) => self.answer(request, Ok(Answer::Done)),
+            (_, Some(subject)) => {
+                self.announce(subject, State::Connected(self.endpoint(lane.side)))
+            }
+            (_, None) => {}
+        }
+        self.channel(lane).failures = 0;
+        self.note_framing(id);
+    }
+
+    pub(super) fn on_deliveries(&mut self, now: Time, id: ConsumerId, batch: Batch) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        let (side, generation, tags) = (consumer.lane.side, consumer.generation, batch.tags());
+        let subscription = consumer.subscription.as_mut();
+        let Some(subscription) =
+            subscription.filter(|s| s.options.no_ack || consumer.acks.hold(tags.clone()))
+        else {
+            let message = "the broker sent a delivery that was not asked for, or repeated its tag";
+            return self.lose_link(now, side, Error::new(ErrorKind::Protocol, message));
+        };
+        subscription.note_delivered(&batch);
+        self.statistics.delivered += tags.end - tags.start;
+        let was_overfull = consumer.is_overfull();
+        consumer.unread_bytes += batch.size();
+        let is_overfull = consumer.is_overfull();
+        self.output.emit(Event::Delivered { consumer: id, generation, batch });
+        if is_overfull && !was_overfull {
+            self.note_overfull(side, true);
+            self.pace_reads(now, side);
+        }
+    }
+
+    pub(super) fn on_cancelled(&mut self, lane: Lane) {
+        if let Owner::Consumer(id) = self.owner(lane) {
+            self.end_subscription(id, None);
+        }
+    }
+
+    pub(super) fn on_consumer_down(&mut self, now: Time, id: ConsumerId, cause: Error) {
+        self.revoke(id);
+        self.break_transaction(now, id, &cause);
+        let is_patient = self.is_patient(now);
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        let subject = consumer.subject();
+        let Some(subscription) = &mut consumer.subscription else {
+            if matches!(consumer.phase, Phase::Opening(_)) && !cause.is_retryable() {
+                self.end_consumer(now, id, Some(cause));
+            }
+            return;
+        };
+        let queue = subscription.options.queue.clone();
+        let (code, cause) = (BrokerError::code_of(&cause), cause.about(&queue));
+        let is_recorded = self.record.queue(&queue).is_some_and(|queue| queue.recover);
+        let may_go_on = match (&consumer.phase, code) {
+            _ if subscription.is_cancelled => return self.end_consumer(now, id, None),
+            (Phase::Opening(_), _) => cause.kind() == ErrorKind::ConnectionLost,
+            _ if !self.config.recovery || cause.kind() == ErrorKind::TooLarge => false,
+            (Phase::Ready, _) => true,
+            _ if cause.is_retryable() => true,
+            // What follows can be the doing of a connection that the broker takes to be alive.
+            (_, Some(BrokerError::NOT_FOUND)) => {
+                is_recorded && is_patient && subscription.was_cut_off
+            }
+            (_, Some(BrokerError::ACCESS_REFUSED | BrokerError::RESOURCE_LOCKED)) => is_patient,
+            (_, Some(BrokerError::INTERNAL_ERROR)) => is_patient,
+            (_, Some(BrokerError::PRECONDITION_FAILED)) => subscription.stop_guessing_offset(),
+            _ => false,
+        };
+        let is_missing = cause.kind() == ErrorKind::NotFound;
+        subscription.was_cut_off |= cause.kind() == ErrorKind::ConnectionLost;
+        if !may_go_on {
+            let was_at_work = !matches!(consumer.phase, Phase::Opening(_));
+            let cause = if is_missing && was_at_work {
+                cause.context("the queue was deleted")
+            } else {
+                cause
+            };
+            if is_missing {
+                self.record.forget_queue(&queue);
+            }
+            return self.end_consumer(now, id, Some(cause));
+        }
+        if consumer.phase == Phase::Ready {
+            consumer.phase = Phase::Recovering;
+            self.statistics.recoveries += u64::from(cause.kind() != ErrorKind::ConnectionLost);
+            subject.into_iter().for_each(|s| self.announce(s, State::Recovering(cause.clone())));
+        }
+        if is_missing {
+            self.replay_again(now);
+        }
+    }
+
+    /// Makes every delivery so far stale.
+    fn revoke(&mut self, id: ConsumerId) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        (consumer.generation.0, consumer.acks) = (consumer.generation.0 + 1, Acks::default());
+        if consumer.subscription.as_ref().is_some_and(Subscription::is_redelivered_to) {
+            self.output.emit(Event::Revoked(id, consumer.generation));
+        }
+    }
+
+    /// The broker deletes an auto-delete queue with its last consumer, so it is not to be restored.
+    fn forget_if_unused(&mut self, id: ConsumerId) {
+        let queue_of = |c: &Consumer| Some(c.subscription.as_ref()?.options.queue.clone());
+        let Some(queue) = self.consumers.get(&id).and_then(queue_of) else { return };
+        if self.record.queue(&queue).is_some_and(|queue| queue.auto_delete) {
+            let others = self.consumers.iter().filter(|(other, _)| **other != id);
+            let mut others = others.filter_map(|(_, consumer)| consumer.subscription.as_ref());
+            if !others.any(|other| !other.is_cancelled && other.options.queue == queue) {
+                self.record.forget_queue(&queue);
+            }
+        }
+    }
+
+    fn end_subscription(&mut self, id: ConsumerId, cause: Option<Error>) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        let subject = consumer.subject().filter(|_| !matches!(consumer.phase, Phase::Opening(_)));
+        let subscription = consumer.subscription.as_mut();
+        if subscription.is_some_and(|s| !std::mem::replace(&mut s.has_ended, true)) {
+            self.output.emit(Event::ConsumerEnded(id, cause.clone()));
+            subject.into_iter().for_each(|s| self.announce(s, State::Closed(cause.clone())));
+        }
+    }
+
+    pub(super) fn end_consumer(&mut self, now: Time, id: ConsumerId, cause: Option<Error>) {
+        let Some(consumer) = self.consumers.get(&id) else { return };
+        let is_subscribed = consumer.subscription.as_ref().is_some_and(|s| !s.is_cancelled);
+        if is_subscribed && !matches!(consumer.phase, Phase::Opening(_)) {
+            self.forget_if_unused(id);
+        }
+        self.write_acks(id);
+        self.revoke(id);
+        self.end_subscription(id, cause.clone());
+        self.release(id, usize::MAX);
+        let Some(Consumer { lane, phase, .. }) = self.consumers.remove(&id) else { return };
+        self.getters.retain(|_, getter| *getter != id);
+        self.timers.set(Timer::IdleGetter(id), None);
+        let error = cause.unwrap_or_else(|| Error::closed("consumer"));
+        if let Phase::Opening(request) = phase {
+            self.answer(request, Err(error.clone()));
+        }
+        self.retire(now, lane, &error);
+    }
+}

@@ -1,0 +1,220 @@
+//! Restoring the recorded topology after a reconnection.
+//!
+//! A pass declares every exchange, then every queue, then every binding, on the control channel.
+//! A refusal costs only its own step. Consumers and sends wait for the first pass; further passes
+//! follow while the broker still holds things for a connection that it has not yet found dead.
+
+use std::time::Duration;
+
+use super::channel::{Call, Lane, Step};
+use super::link::Side;
+use super::record::Record;
+use super::{Answer, ClientMachine, Timer};
+use crate::amqp::wire::Method;
+use crate::amqp::{BrokerError, Request};
+use crate::time::Time;
+use crate::{Error, ErrorKind, State, Subject};
+
+const CONTROL: Lane = Lane { side: Side::Main, number: 1 };
+/// The broker takes up to three heartbeat intervals to drop a dead connection.
+const PATIENT_HEARTBEATS: u32 = 4;
+const MIN_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(super) struct Replay {
+    /// Whether consumers may start and messages may go out.
+    pub(super) is_restored: bool,
+    /// Until then, a refusal that the old connection could explain is tried again.
+    patient_until: Time,
+    passes: u32,
+    /// Ends of passes, and probes, that have not been answered.
+    unfinished: usize,
+    must_repeat: bool,
+}
+
+impl Default for Replay {
+    fn default() -> Self {
+        Self {
+            is_restored: true,
+            patient_until: Time::ZERO,
+            passes: 0,
+            unfinished: 0,
+            must_repeat: false,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Replayed {
+    /// The name in the record. For a queue that the broker names, the request has none.
+    name: String,
+    /// `None` is a round trip that changes nothing, and ends a pass.
+    request: Option<Request>,
+}
+
+impl Replayed {
+    /// What to send, unless the application has deleted the thing meanwhile.
+    pub(super) fn method<'a>(&'a self, record: &'a Record) -> Option<Method<'a>> {
+        let Some(request) = &self.request else {
+            return Some(Method::BasicQos { prefetch_size: 0, prefetch_count: 0, global: false });
+        };
+        let is_wanted = match request {
+            Request::Bind(binding) => record.has_binding(binding),
+            Request::DeclareExchange(_) => record.exchange(&self.name).is_some(),
+            _ => record.queue(&self.name).is_some(),
+        };
+        is_wanted.then(|| request.method(record.renamed()))
+    }
+
+    fn call(name: &str, request: impl Into<Option<Request>>) -> Call {
+        Call::internal(Step::Replay(Self { name: name.to_owned(), request: request.into() }))
+    }
+}
+
+impl ClientMachine {
+    /// The name that a queue has now. It differs from the first if the broker named the queue and
+    /// the client has had to declare it again.
+    pub fn queue_name<'a>(&'a self, first_name: &'a str) -> &'a str {
+        self.record.current_name(first_name)
+    }
+
+    /// Stops restoring a queue and its bindings. The broker is not told.
+    pub fn forget_queue(&mut self, name: &str) {
+        let first_name = self.record.first_name(name).to_owned();
+        self.record.forget_queue(&first_name);
+    }
+
+    /// Stops restoring an exchange and its bindings. The broker is not told.
+    pub fn forget_exchange(&mut self, name: &str) {
+        self.record.forget_exchange(name);
+    }
+
+    pub(super) fn is_patient(&self, now: Time) -> bool {
+        now < self.replay.patient_until
+    }
+
+    /// The connection of `side` was lost, and the broker may have lost the topology with it.
+    pub(super) fn doubt_topology(&mut self, now: Time, side: Side) {
+        if side == Side::Main {
+            self.replay = Replay { is_restored: self.record.is_empty(), ..Replay::default() };
+            self.timers.set(Timer::Replay, None);
+        } else if side == Side::Publishing && !self.record.is_empty() {
+            // The main connection may be just as dead without having noticed. Ask it.
+            let main = self.link(Side::Main);
+            if main.is_open() && !main.is_held_up() {
+                (self.replay.is_restored, self.replay.unfinished) =
+                    (false, self.replay.unfinished + 1);
+                self.enqueue(now, CONTROL, Replayed::call("", None));
+            }
+        }
+    }
+
+    /// The main connection has opened.
+    pub(super) fn begin_restoring(&mut self, now: Time) {
+        let connection = self.link(Side::Main).connection();
+        let heartbeat =
+            connection.map_or(Duration::ZERO, |connection| connection.tuning().heartbeat);
+        self.replay.patient_until = now + MIN_PATIENCE.max(heartbeat * PATIENT_HEARTBEATS);
+        if !self.replay.is_restored {
+            self.start_replay(now);
+        }
+    }
+
+    /// Asks for another pass, because something recorded has turned out to be missing.
+    pub(super) fn replay_again(&mut self, now: Time) {
+        if self.replay.unfinished > 0 {
+            self.replay.must_repeat = true;
+        } else {
+            let wait = self.config.backoff.delay(self.replay.passes, &mut self.rng);
+            self.timers.set_no_later(Timer::Replay, now + wait);
+        }
+    }
+
+    pub(super) fn start_replay(&mut self, now: Time) {
+        if !self.link(Side::Main).is_open() {
+            return;
+        }
+        let record = &self.record;
+        let exchanges = record.exchanges().map(|name| {
+            Replayed::call(name, record.exchange(name).cloned().map(Request::DeclareExchange))
+        });
+        // A queue that the broker named cannot be declared by name, and may still be there.
+        let queues = record.queues().map(|(name, queue)| match queue.name.as_str() {
+            "" => Replayed::call(name, Request::InspectQueue(name.clone())),
+            _ => Replayed::call(name, Request::DeclareQueue(queue.clone())),
+        });
+        let bindings = record.bindings().map(|binding| {
+            let request = Request::Bind(binding.clone());
+            Replayed::call(request.clone().subject(), request)
+        });
+        let pass: Vec<_> =
+            exchanges.chain(queues).chain(bindings).chain([Replayed::call("", None)]).collect();
+        let waiting = &mut self.channel(CONTROL).waiting;
+        pass.into_iter().rev().for_each(|call| waiting.push_front(call));
+        self.replay.passes += 1;
+        self.replay.unfinished += 1;
+        self.advance(now, CONTROL);
+    }
+
+    pub(super) fn on_replayed(&mut self, now: Time, replayed: Replayed, answer: Answer) {
+        match (replayed.request, answer) {
+            (None, _) => self.end_pass(now),
+            (Some(Request::DeclareQueue(_)), Answer::Queue(info))
+                if info.name != replayed.name && self.record.queue(&replayed.name).is_some() =>
+            {
+                self.record.rename(&replayed.name, info.name.clone());
+                self.retarget_producers(&replayed.name, &info.name);
+                self.announce(Subject::Resource(replayed.name), State::Renamed(info.name));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn on_replay_refused(&mut self, now: Time, replayed: Replayed, error: Error) {
+        let Replayed { name, request } = replayed;
+        if error.kind() == ErrorKind::ConnectionLost {
+            return;
+        }
+        let Some(request) = request else { return self.end_pass(now) };
+        let error = error.about(&name);
+        let code = BrokerError::code_of(&error);
+        let may_pass = matches!(code, Some(BrokerError::NOT_FOUND | BrokerError::RESOURCE_LOCKED));
+        match request {
+            Request::InspectQueue(_) if may_pass && !error.is_retryable() => {
+                let declare = self.record.queue(&name).cloned().map(Request::DeclareQueue);
+                if declare.is_some() {
+                    self.channel(CONTROL).waiting.push_front(Replayed::call(&name, declare));
+                }
+            }
+            _ if error.is_retryable() || may_pass && self.is_patient(now) => {
+                self.replay.must_repeat = true;
+                self.announce(Subject::Resource(name), State::Recovering(error));
+            }
+            _ => {
+                self.record.give_up(&name, &request);
+                let error = error.context("it could not be restored");
+                self.announce(Subject::Resource(name), State::Closed(Some(error)));
+            }
+        }
+    }
+
+    fn end_pass(&mut self, now: Time) {
+        self.replay.unfinished = self.replay.unfinished.saturating_sub(1);
+        if self.replay.unfinished == 0 {
+            if std::mem::take(&mut self.replay.must_repeat) {
+                self.replay_again(now);
+            }
+            self.resume_work(now);
+        }
+    }
+
+    /// Lets the consumers start and the producers write.
+    pub(super) fn resume_work(&mut self, now: Time) {
+        if !std::mem::replace(&mut self.replay.is_restored, true) {
+            Side::ALL.into_iter().for_each(|side| self.advance_all(now, side));
+            for producer in self.producers.keys().copied().collect::<Vec<_>>() {
+                self.continue_producer(now, producer);
+            }
+        }
+    }
+}
