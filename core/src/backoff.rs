@@ -14,7 +14,7 @@ use fastrand::Rng;
 pub struct Backoff {
     /// The ceiling of the first delay. 50 ms by default.
     pub initial: Duration,
-    /// The ceiling of every delay. 2 s by default.
+    /// The ceiling of every delay. 1 s by default.
     pub max: Duration,
 }
 
@@ -30,7 +30,7 @@ impl Backoff {
 
 impl Default for Backoff {
     fn default() -> Self {
-        Self { initial: Duration::from_millis(50), max: Duration::from_secs(2) }
+        Self { initial: Duration::from_millis(50), max: Duration::from_secs(1) }
     }
 }
 
@@ -41,7 +41,7 @@ mod tests {
     #[test]
     fn delays_double_up_to_the_ceiling() {
         let mut rng = Rng::with_seed(1);
-        for (failures, ceiling_ms) in [(0, 50), (1, 100), (5, 1600), (6, 2000), (u32::MAX, 2000)] {
+        for (failures, ceiling_ms) in [(0, 50), (1, 100), (4, 800), (5, 1000), (u32::MAX, 1000)] {
             let delay_ms = Backoff::default().delay(failures, &mut rng).as_millis();
             assert!((ceiling_ms / 2..=ceiling_ms).contains(&delay_ms), "{failures}: {delay_ms}");
         }

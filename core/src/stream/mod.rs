@@ -1,3 +1,5 @@
 //! RabbitMQ Streams.
 
 pub mod message;
+
+pub mod wire;
