@@ -39,6 +39,8 @@ pub enum State {
     Blocked(String),
     /// Restored under this name, which the broker chose.
     Renamed(String),
+    /// Connected, and waiting while another consumer of its group is the active one.
+    Standby,
     /// Ended for good: by the application, or by this error.
     Closed(Option<Error>),
 }
@@ -56,6 +58,7 @@ impl fmt::Display for StateChange {
             State::Recovering(cause) => write!(f, " is recovering: {cause}"),
             State::Blocked(reason) => write!(f, " is blocked: {reason}"),
             State::Renamed(name) => write!(f, " is now {name:?}"),
+            State::Standby => f.write_str(" is on standby"),
             State::Closed(Some(cause)) => write!(f, " failed: {cause}"),
             State::Closed(None) => f.write_str(" is closed"),
         }

@@ -1,10 +1,11 @@
 //! The future of every call that is not made once a message.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// A call to the broker that starts when first polled, and ends by its deadline.
 ///
@@ -19,6 +20,29 @@ impl<T> Operation<T> {
     /// Wraps `future`.
     pub fn new(future: impl Future<Output = Result<T>> + Send + 'static) -> Self {
         Self(Box::pin(future))
+    }
+}
+
+impl Operation<()> {
+    /// Runs `operations` side by side. Its error is the first, counting the failed sends of all.
+    pub fn all(mut operations: Vec<Self>) -> Self {
+        let mut failure: Option<Error> = None;
+        Self::new(poll_fn(move |cx| {
+            operations.retain_mut(|operation| {
+                let Poll::Ready(result) = Pin::new(operation).poll(cx) else { return true };
+                if let Err(error) = result {
+                    let count =
+                        error.failed_sends() + failure.as_ref().map_or(0, Error::failed_sends);
+                    failure = Some(failure.take().unwrap_or(error).with_failed_sends(count));
+                }
+                false
+            });
+            if operations.is_empty() {
+                Poll::Ready(failure.take().map_or(Ok(()), Err))
+            } else {
+                Poll::Pending
+            }
+        }))
     }
 }
 

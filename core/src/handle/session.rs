@@ -15,14 +15,20 @@ use crate::time::Time;
 /// Keeps a client running. When the last clone is dropped, the machine starts a graceful close.
 pub struct Handle<R: Router> {
     shared: Arc<Shared<R>>,
-    _keep_open: Arc<CloseOnDrop<R>>,
+    _keep_open: Option<Arc<CloseOnDrop<R>>>,
 }
 
 struct CloseOnDrop<R: Router>(Arc<Shared<R>>);
 
 impl<R: Router> Handle<R> {
     pub(crate) fn new(shared: Arc<Shared<R>>) -> Self {
-        Self { _keep_open: Arc::new(CloseOnDrop(shared.clone())), shared }
+        Self { _keep_open: Some(Arc::new(CloseOnDrop(shared.clone()))), shared }
+    }
+
+    /// A handle that does not keep the client running.
+    #[must_use]
+    pub fn weak(&self) -> Self {
+        Self { shared: self.shared.clone(), _keep_open: None }
     }
 
     /// Runs `step` under the lock, routes the events that it causes, and wakes whom they concern.

@@ -40,9 +40,11 @@ impl Wakes {
     pub(super) fn wake(self) {
         #[cfg(feature = "tracing")]
         for change in self.to_trace {
-            use crate::State::{Closed, Connected};
+            use crate::State::{Closed, Connected, Standby};
             match change.state {
-                Connected(_) | Closed(None) => tracing::info!(target: "tickmq", "{change}"),
+                Connected(_) | Standby | Closed(None) => {
+                    tracing::info!(target: "tickmq", "{change}")
+                }
                 _ => tracing::warn!(target: "tickmq", "{change}"),
             }
         }

@@ -194,12 +194,18 @@ impl Window {
         Ticket(self.next_to_send)
     }
 
+    /// Passes over messages that need no resend, and returns where the next run will start.
+    pub fn skip_settled(&mut self) -> Ticket {
+        let skipped = self.ends_from(self.next_to_send).take_while(is_settled).count();
+        self.set_next_to_send(self.next_to_send + skipped as u64);
+        self.next_to_send()
+    }
+
     /// Takes the next unsent messages that fit the bounds, and always at least one.
     ///
     /// Pass the run to [`Window::write`], and follow the last with [`Window::end_batch`].
     pub fn next_run(&mut self, max_count: usize, max_bytes: usize) -> Option<Run> {
-        let skipped = self.ends_from(self.next_to_send).take_while(is_settled).count();
-        self.set_next_to_send(self.next_to_send + skipped as u64);
+        self.skip_settled();
         let (first, start) = (self.next_to_send, self.next_to_send_position);
         self.ends_from(first).next()?;
         // A settled entry looks enormous, so the run also stops at one.

@@ -32,7 +32,7 @@ impl Compression {
     /// Compresses `plain`.
     pub fn compress(self, plain: &[u8]) -> Result<Vec<u8>> {
         #[allow(unused_variables, reason = "a build may have no codec")]
-        let packed = || Vec::with_capacity(plain.len() / 2);
+        let packed = || Vec::<u8>::with_capacity(plain.len() / 2);
         let compressed: io::Result<Vec<u8>> = match self {
             Self::None => Ok(plain.to_vec()),
             #[cfg(feature = "gzip")]

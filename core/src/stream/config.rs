@@ -1,0 +1,244 @@
+//! Where a client connects, as whom, and within which limits.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::url::{Scheme, Url};
+use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
+
+const SCHEMES: [Scheme; 2] = [
+    Scheme { name: "rabbitmq-stream", default_port: 5552, tls: false },
+    Scheme { name: "rabbitmq-stream+tls", default_port: 5551, tls: true },
+];
+
+/// The settings of a Streams client. Pass it to an adapter's `connect`.
+///
+/// ```
+/// # use {std::time::Duration, tickmq_core::stream::Config};
+/// let config = Config::from_url("rabbitmq-stream://app:secret@one,two,three/shop")?
+///     .connection_name("checkout")
+///     .heartbeat(Duration::from_secs(5));
+/// # Ok::<(), tickmq_core::Error>(())
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Config {
+    pub(super) endpoints: Vec<Endpoint>,
+    pub(super) virtual_host: String,
+    pub(super) login: Login,
+    pub(super) tls: Option<Tls>,
+    pub(super) connection_name: Option<String>,
+    pub(super) heartbeat: Duration,
+    pub(super) frame_max: u32,
+    pub(super) max_frame_bytes: usize,
+    pub(super) max_inflated_bytes: usize,
+    pub(super) connect_timeout: Duration,
+    pub(super) request_timeout: Duration,
+    pub(super) backoff: Backoff,
+    pub(super) recovery: bool,
+    pub(super) addressing: Addressing,
+    #[cfg(feature = "client")]
+    pub(super) token_source: Option<super::client::TokenSource>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum Login {
+    Plain {
+        user: String,
+        password: Secret,
+    },
+    /// PLAIN, with a password that has yet to be fetched.
+    #[cfg_attr(not(feature = "client"), allow(dead_code))]
+    AwaitingSecret {
+        user: String,
+    },
+    External,
+}
+
+/// How to reach a node that the cluster names.
+#[derive(Clone)]
+pub(super) enum Addressing {
+    Advertised,
+    LoadBalancer,
+    Mapped(Arc<dyn Fn(&Endpoint) -> Endpoint + Send + Sync>),
+}
+
+impl Config {
+    /// Connects to `endpoint` as `guest`, to the virtual host `/`.
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self {
+            endpoints: vec![endpoint],
+            virtual_host: "/".to_owned(),
+            login: Login::Plain { user: "guest".to_owned(), password: "guest".into() },
+            tls: None,
+            connection_name: None,
+            heartbeat: Duration::from_secs(10),
+            frame_max: 0,
+            max_frame_bytes: 512 << 20,
+            max_inflated_bytes: 64 << 20,
+            connect_timeout: Duration::from_secs(10),
+            request_timeout: Duration::from_secs(10),
+            backoff: Backoff::default(),
+            recovery: true,
+            addressing: Addressing::Advertised,
+            #[cfg(feature = "client")]
+            token_source: None,
+        }
+    }
+
+    /// Reads `rabbitmq-stream[+tls]://user:password@host:port,host:port/virtual-host`.
+    ///
+    /// Everything but the scheme and one host may be left out. The options `heartbeat`, in seconds,
+    /// and `frame_max` may follow a `?`.
+    pub fn from_url(url: &str) -> Result<Self> {
+        let mut url = Url::parse(url, &SCHEMES)?;
+        let mut config = Self::new(url.endpoints[0].clone());
+        config.heartbeat =
+            url.take_number("heartbeat")?.map_or(config.heartbeat, Duration::from_secs);
+        config.frame_max = url.take_number("frame_max")?.unwrap_or(config.frame_max);
+        url.refuse_other_options(&["heartbeat", "frame_max"])?;
+        if url.user.is_some() || url.password.is_some() {
+            config =
+                config.credentials(url.user.unwrap_or_default(), url.password.unwrap_or_default());
+        }
+        Ok(Self {
+            endpoints: url.endpoints,
+            virtual_host: url.path.unwrap_or(config.virtual_host),
+            tls: url.scheme.tls.then(Tls::default),
+            ..config
+        })
+    }
+
+    /// Adds a broker to try when the others cannot be reached.
+    pub fn endpoint(mut self, endpoint: Endpoint) -> Self {
+        self.endpoints.push(endpoint);
+        self
+    }
+
+    /// Chooses the virtual host.
+    pub fn virtual_host(self, name: impl Into<String>) -> Self {
+        Self { virtual_host: name.into(), ..self }
+    }
+
+    /// Logs in with SASL PLAIN. An OAuth 2 token goes in the password.
+    pub fn credentials(self, user: impl Into<String>, password: impl Into<Secret>) -> Self {
+        Self { login: Login::Plain { user: user.into(), password: password.into() }, ..self }
+    }
+
+    /// Logs in with SASL EXTERNAL, as the subject of the TLS client certificate.
+    pub fn external_auth(self) -> Self {
+        Self { login: Login::External, ..self }
+    }
+
+    /// Uses TLS on every connection.
+    pub fn tls(self, tls: Tls) -> Self {
+        Self { tls: Some(tls), ..self }
+    }
+
+    /// Names the connections in the broker's management tools.
+    pub fn connection_name(self, name: impl Into<String>) -> Self {
+        Self { connection_name: Some(name.into()), ..self }
+    }
+
+    /// Asks for this heartbeat interval, rounded up to seconds: 10 s by default. A shorter one of
+    /// the broker's wins, and zero takes the broker's. Two silent intervals end a connection.
+    pub fn heartbeat(self, heartbeat: Duration) -> Self {
+        Self { heartbeat, ..self }
+    }
+
+    /// Limits the frames that the client sends, and so the size of a message. A smaller limit of
+    /// the broker's wins. The default, zero, takes the broker's, which is usually 1 MiB.
+    pub fn frame_max(self, frame_max: u32) -> Self {
+        Self { frame_max, ..self }
+    }
+
+    /// Limits the frames that the client reads: 512 MiB by default. The broker delivers each chunk
+    /// as one frame, whatever `frame_max` is.
+    pub fn max_frame_bytes(self, max_frame_bytes: usize) -> Self {
+        Self { max_frame_bytes, ..self }
+    }
+
+    /// Limits what one compressed batch may inflate to: 64 MiB by default.
+    pub fn max_inflated_bytes(self, max_inflated_bytes: usize) -> Self {
+        Self { max_inflated_bytes, ..self }
+    }
+
+    /// Limits the opening of one connection, handshake included: 10 s by default.
+    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
+        Self { connect_timeout, ..self }
+    }
+
+    /// Limits each request, and the opening of a producer or consumer: 10 s by default.
+    pub fn request_timeout(self, request_timeout: Duration) -> Self {
+        Self { request_timeout, ..self }
+    }
+
+    /// Sets the delays between attempts at a repair.
+    pub fn backoff(self, backoff: Backoff) -> Self {
+        Self { backoff, ..self }
+    }
+
+    /// With `false`, whatever is interrupted ends with an error instead of being repaired.
+    pub fn recovery(self, recovery: bool) -> Self {
+        Self { recovery, ..self }
+    }
+
+    /// Treats the endpoints as a load balancer: dials only them, until the wanted node answers.
+    pub fn load_balancer(self) -> Self {
+        Self { addressing: Addressing::LoadBalancer, ..self }
+    }
+
+    /// Turns each address that the cluster advertises into the one to dial.
+    ///
+    /// `map` runs inside the machine. It must be quick and must not call the client.
+    pub fn map_address(self, map: impl Fn(&Endpoint) -> Endpoint + Send + Sync + 'static) -> Self {
+        Self { addressing: Addressing::Mapped(Arc::new(map)), ..self }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        if (1..1024).contains(&self.frame_max) {
+            return Err(Error::invalid("frame_max must be at least 1024, or 0 for the broker's"));
+        }
+        if self.connect_timeout.is_zero() || self.request_timeout.is_zero() {
+            return Err(Error::invalid("a timeout must be above zero"));
+        }
+        if self.login == Login::External && self.tls.is_none() {
+            return Err(Error::invalid("SASL EXTERNAL needs TLS with a client certificate"));
+        }
+        self.login.sasl_data().map(drop)
+    }
+}
+
+impl Login {
+    pub(super) fn mechanism(&self) -> &'static str {
+        if *self == Self::External { "EXTERNAL" } else { "PLAIN" }
+    }
+
+    pub(super) fn sasl_data(&self) -> Result<Secret> {
+        let Self::Plain { user, password } = self else { return Ok(Secret::default()) };
+        // NUL separates the parts, so one inside would move the boundary between them.
+        if user.contains('\0') || password.expose().contains(&0) {
+            return Err(Error::invalid("a user or password may not hold a NUL byte"));
+        }
+        Ok([&[][..], user.as_bytes(), password.expose()].join(&0).into())
+    }
+
+    pub(super) fn with_password(&self, password: Secret) -> Result<Self> {
+        let (Self::Plain { user, .. } | Self::AwaitingSecret { user }) = self else {
+            return Err(Error::invalid("SASL EXTERNAL has no secret to update"));
+        };
+        let login = Self::Plain { user: user.clone(), password };
+        login.sasl_data().map(|_| login)
+    }
+}
+
+impl fmt::Debug for Addressing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Advertised => "Advertised",
+            Self::LoadBalancer => "LoadBalancer",
+            Self::Mapped(_) => "Mapped",
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! Where in its stream a consumer is, so that a new subscription neither skips nor repeats.
+
+use crate::stream::wire::{ChunkHeader, Offset};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Debug, Clone)]
+pub(super) struct Position {
+    start: Offset,
+    /// What `Next` or `Last` meant when the consumer opened: the last chunk, if there was one.
+    anchor: Option<Option<u64>>,
+    /// The offsets received since the start.
+    received: Option<std::ops::Range<u64>>,
+    latest: Option<ChunkHeader>,
+}
+
+impl Position {
+    pub(super) fn new(start: Offset) -> Self {
+        Self { start, anchor: None, received: None, latest: None }
+    }
+
+    pub(super) fn anchor(&mut self, last_chunk: Option<u64>) {
+        self.anchor = Some(last_chunk);
+    }
+
+    pub(super) fn restart(&mut self, start: Offset) {
+        *self = Self { latest: self.latest, ..Self::new(start) };
+    }
+
+    /// Goes back to the first message that was received, or would have been.
+    pub(super) fn rewind(&mut self) {
+        if let Some(received) = self.received.take() {
+            self.restart(Offset::At(received.start));
+        }
+    }
+
+    /// For a first subscription.
+    pub(super) fn start(&self) -> Offset {
+        self.start
+    }
+
+    /// For any later one.
+    pub(super) fn resumption(&self) -> Offset {
+        match (&self.received, self.anchor) {
+            (Some(received), _) => Offset::At(received.end),
+            (None, Some(last_chunk)) => last_chunk.map_or(Offset::First, Offset::At),
+            (None, None) => self.start,
+        }
+    }
+
+    /// The first offset in a chunk that is new, if any is.
+    pub(super) fn first_wanted(
+        &self,
+        chunk: &ChunkHeader,
+        max_inflated_bytes: usize,
+    ) -> Result<Option<u64>> {
+        // Each message takes at least its length field, and tracking takes a byte for each.
+        if chunk.records as usize > max_inflated_bytes.max(chunk.data_len as usize) / 4 {
+            let message =
+                format!("a chunk claims {} messages, which no limit allows", chunk.records);
+            return Err(Error::new(ErrorKind::Protocol, message));
+        }
+        let floor = match (&self.received, self.start, self.anchor) {
+            (Some(received), ..) => received.end,
+            (None, Offset::At(offset), _) => offset,
+            (None, Offset::Next, Some(Some(last))) if chunk.first_offset <= last => u64::MAX,
+            _ => 0,
+        };
+        if floor < chunk.end_offset() && chunk.records > 0 {
+            return Ok(Some(floor.max(chunk.first_offset)));
+        }
+        // A replica that lags sends old offsets too, but with their old times.
+        let is_reborn = self.latest.is_some_and(|latest| {
+            chunk.first_offset <= latest.first_offset
+                && chunk.epoch <= latest.epoch
+                && chunk.timestamp_ms > latest.timestamp_ms
+        });
+        match is_reborn {
+            true => {
+                Err(Error::new(ErrorKind::NotFound, "the stream was deleted and created again"))
+            }
+            false => Ok(None),
+        }
+    }
+
+    pub(super) fn advance(&mut self, chunk: &ChunkHeader, first_wanted: u64) {
+        self.received.get_or_insert(first_wanted..first_wanted).end = chunk.end_offset();
+        self.latest = Some(*chunk);
+    }
+}
