@@ -10,6 +10,8 @@
 
 pub mod check;
 pub mod model;
+#[cfg(feature = "stream")]
+pub mod stream;
 
 mod embedded;
 mod sim;
@@ -17,5 +19,6 @@ mod sim;
 pub use embedded::Embedded;
 pub use fastrand::Rng;
 pub use sim::{
-    Broker, Chaos, Failure, Fault, JoinHandle, Network, Outcome, Report, Sim, Sleep, simulate,
+    Broker, Chaos, Failure, Fault, JoinHandle, Network, Outcome, Report, Sim, Sleep,
+    random_duration, simulate,
 };

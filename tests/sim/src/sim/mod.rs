@@ -24,7 +24,7 @@ use tickmq_core::time::Time;
 pub use self::broker::{Broker, Chaos, Fault};
 use self::executor::Executor;
 pub use self::executor::JoinHandle;
-pub use self::network::Network;
+pub use self::network::{Network, random_duration};
 pub use self::run::{Failure, Outcome, Report, simulate};
 use self::trace::Trace;
 pub use self::world::Sleep;
@@ -108,7 +108,7 @@ impl Sim {
     /// Waits for a time drawn from the seed, of at most `longest`.
     pub fn sleep_up_to(&self, longest: Duration) -> Sleep {
         let range = Duration::ZERO..=longest;
-        Sleep::until(&self.world, |it| it.now + network::random_duration(&mut it.rng, &range))
+        Sleep::until(&self.world, |it| it.now + random_duration(&mut it.rng, &range))
     }
 
     /// The result of `future`, or `None` if it takes longer than `limit`.

@@ -50,7 +50,8 @@ impl Network {
     }
 }
 
-pub(super) fn random_duration(rng: &mut Rng, range: &RangeInclusive<Duration>) -> Duration {
+/// A duration in `range`, to the microsecond.
+pub fn random_duration(rng: &mut Rng, range: &RangeInclusive<Duration>) -> Duration {
     let micros = |duration: &Duration| u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
     Duration::from_micros(rng.u64(micros(range.start())..=micros(range.end())))
 }
