@@ -8,6 +8,8 @@ pub mod memory;
 pub mod programs;
 pub mod rabbitmq;
 
+#[cfg(all(doctest, feature = "stream", feature = "amqp", feature = "nsq", feature = "disque"))]
+mod manual;
 mod ports;
 mod process;
 mod proxy;

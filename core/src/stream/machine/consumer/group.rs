@@ -237,7 +237,7 @@ impl Consumer {
         if is_storing && !(has_succeeded && self.store(now, net)) {
             self.set_role(Role::Standby);
             self.answer_owed(None, net);
-            self.announce_standby(net);
+            net.announce_member(self.member(), State::Standby);
         }
     }
 
@@ -266,12 +266,6 @@ impl Consumer {
                 .owed
                 .drain(..)
                 .for_each(|correlation| net.send(seat.conn, &reply(correlation, offset)));
-        }
-    }
-
-    pub(super) fn announce_standby(&self, net: &mut Network) {
-        if self.group.is_some() {
-            net.announce_member(self.member(), State::Standby);
         }
     }
 

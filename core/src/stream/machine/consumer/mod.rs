@@ -348,7 +348,6 @@ impl Consumer {
             net.answer(opened, Ok(Answer::Done));
         }
         net.established(now, self.member());
-        self.announce_standby(net);
         self.send_credit(net);
     }
 

@@ -79,13 +79,17 @@ impl Network {
         Some(self.peers.get(&self.seat_of(member)?.conn)?.connection.server())
     }
 
-    /// Notes that the member is at work on its seat.
+    /// Notes that the member has its place on the broker. In a group it starts on standby.
     pub(crate) fn established(&mut self, now: Time, member: Member) {
         let Some(placement) = self.placements.get_mut(&member) else { return };
         if !matches!(placement.health, Health::Working { .. }) {
             placement.health = Health::Working { since: now };
+            let duty = placement.duty;
             self.set_timer(NetworkTimer::OpenDeadline(member), None);
-            self.announce_working(member);
+            match duty {
+                Duty::Group(_) => self.announce_member(member, State::Standby),
+                _ => self.announce_working(member),
+            }
         }
     }
 

@@ -1,0 +1,13 @@
+//! Has the code in the README and the manual compiled as documentation tests.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[doc = include_str!(concat!("../../../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    runtimes: "docs/runtimes.md",
+    streams: "docs/streams.md",
+}
