@@ -3,17 +3,26 @@
 //! Each protocol has a module that lists its [`Cell`]s and starts its server.
 
 pub mod harness;
+#[cfg(feature = "stream")]
+pub mod stream;
 
 use harness::{Cell, Protocol, Server};
 
 /// The protocols of this build.
 pub fn protocols() -> Vec<Protocol> {
-    vec![Protocol { name: "memory", title: "In memory", start: no_server, cells: memory_cells }]
+    vec![
+        #[cfg(feature = "stream")]
+        stream::PROTOCOL,
+        Protocol { name: "memory", title: "In memory", start: no_server, cells: memory_cells },
+    ]
 }
 
 /// Codecs and machines with no socket.
 fn memory_cells() -> Vec<Cell> {
-    let of_each_protocol: Vec<Vec<Cell>> = vec![];
+    let of_each_protocol: Vec<Vec<Cell>> = vec![
+        #[cfg(feature = "stream")]
+        stream::memory_cells(),
+    ];
     of_each_protocol.into_iter().flatten().collect()
 }
 
