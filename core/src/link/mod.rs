@@ -1,5 +1,9 @@
 //! What stands between a socket and a machine: buffers, then TLS, then compression.
 
+#[cfg(feature = "deflate")]
+mod deflate;
+#[cfg(feature = "snappy")]
+mod snappy;
 #[cfg(feature = "tls")]
 mod tls;
 
@@ -106,7 +110,8 @@ impl Link {
 }
 
 fn new_transform(layer: &Layer) -> Result<Box<dyn Transform>> {
-    let missing = |feature| {
+    #[allow(unused_variables, reason = "a build may have every layer")]
+    let missing = |feature: &str| -> Result<Box<dyn Transform>> {
         let message = format!("tickmq was built without the feature `{feature}`");
         Err(Error::new(ErrorKind::Unsupported, message))
     };
@@ -115,7 +120,18 @@ fn new_transform(layer: &Layer) -> Result<Box<dyn Transform>> {
         Layer::Tls(settings, endpoint) => Ok(Box::new(tls::TlsLayer::new(settings, endpoint)?)),
         #[cfg(not(feature = "tls"))]
         Layer::Tls(..) => missing("tls"),
+        #[cfg(feature = "snappy")]
+        Layer::Snappy => Ok(Box::new(snappy::SnappyLayer::new())),
+        #[cfg(not(feature = "snappy"))]
         Layer::Snappy => missing("snappy"),
+        #[cfg(feature = "deflate")]
+        Layer::Deflate(level) => Ok(Box::new(deflate::DeflateLayer::new(*level))),
+        #[cfg(not(feature = "deflate"))]
         Layer::Deflate(_) => missing("deflate"),
     }
+}
+
+#[cfg(any(feature = "snappy", feature = "deflate"))]
+fn corrupt(format: &str, cause: std::io::Error) -> Error {
+    Error::from_cause(ErrorKind::Protocol, cause).context(format_args!("bad {format} stream"))
 }
