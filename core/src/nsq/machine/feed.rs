@@ -1,0 +1,178 @@
+//! One subscribed connection of a consumer: its RDY, its touches and its orderly end.
+
+use std::time::Duration;
+
+use super::context::{Chore, Context, Timer};
+use super::held::Held;
+use crate::Endpoint;
+use crate::machine::{ConnId, ConsumerId};
+use crate::nsq::AutoTouch;
+use crate::nsq::wire::{Command, MessageId, Negotiated};
+use crate::time::Time;
+
+/// nsqd can deliver one more message after RDY 0 or CLS. This is how long a close waits for it.
+const QUIET: Duration = Duration::from_millis(10);
+
+#[derive(Debug)]
+pub(super) struct Feed {
+    consumer: ConsumerId,
+    pub(super) conn: ConnId,
+    pub(super) nsqd: Endpoint,
+    pub(super) held: Held,
+    pub(super) rdy: usize,
+    pub(super) max_rdy: usize,
+    pub(super) turn: Turn,
+    pub(super) is_paused: bool,
+    message_timeout: Duration,
+    toucher: Option<Toucher>,
+    drain: Option<Drain>,
+}
+
+/// How a connection has used its slot, while there are too few for all.
+#[derive(Debug, Default)]
+pub(super) struct Turn {
+    pub(super) ticks: u32,
+    pub(super) idle_ticks: u32,
+}
+
+/// How far the application has got.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Progress {
+    pub(super) settled: u64,
+    /// The serial number after the newest that is settled: the one being handled, presumably.
+    pub(super) at_hand: u64,
+}
+
+#[derive(Debug)]
+struct Toucher {
+    settled_seen: u64,
+    last_progress: Option<Time>,
+}
+
+/// FIN and REQ have no reply, so a close follows them with a command that has one.
+#[derive(Debug)]
+struct Drain {
+    has_unproven_commands: bool,
+    has_sent_cls: bool,
+}
+
+impl Feed {
+    pub(super) fn new(
+        consumer: ConsumerId,
+        conn: ConnId,
+        nsqd: Endpoint,
+        negotiated: &Negotiated,
+    ) -> Self {
+        Self {
+            consumer,
+            conn,
+            nsqd,
+            held: Held::default(),
+            rdy: 0,
+            max_rdy: usize::try_from(negotiated.max_rdy_count).unwrap_or(usize::MAX),
+            turn: Turn::default(),
+            is_paused: false,
+            message_timeout: Duration::from_millis(negotiated.msg_timeout.max(100)),
+            toucher: None,
+            drain: None,
+        }
+    }
+
+    pub(super) fn set_rdy(&mut self, cx: &mut Context, count: usize) {
+        if self.rdy != count {
+            self.rdy = count;
+            cx.send(self.conn, &Command::Rdy(count as u64));
+        }
+    }
+
+    /// The slots that it has, or that its messages still fill.
+    pub(super) fn occupied(&self) -> usize {
+        self.rdy.max(self.held.len())
+    }
+
+    pub(super) fn is_starved(&self) -> bool {
+        self.held.len() > 0 && self.held.len() >= self.rdy.saturating_mul(85) / 100
+    }
+
+    pub(super) fn resume(&mut self, cx: &mut Context, now: Time) {
+        if std::mem::take(&mut self.is_paused) {
+            cx.set_reading(now, self.conn, true);
+        }
+    }
+
+    pub(super) fn start_touching(&mut self, cx: &mut Context, now: Time, progress: Progress) {
+        if self.toucher.is_none() {
+            self.toucher = Some(Toucher { settled_seen: progress.settled, last_progress: None });
+            self.set_timer(cx, Chore::Touch, now + self.message_timeout / 3);
+        }
+    }
+
+    /// Runs three times a timeout, so that no message gets older than two thirds of it.
+    pub(super) fn touch(
+        &mut self,
+        cx: &mut Context,
+        now: Time,
+        mode: AutoTouch,
+        progress: Progress,
+    ) {
+        let Some(mut toucher) = self.toucher.take().filter(|_| self.held.len() > 0) else { return };
+        if std::mem::replace(&mut toucher.settled_seen, progress.settled) != progress.settled {
+            toucher.last_progress = Some(now);
+        }
+        let is_moving = toucher.last_progress.is_some_and(|at| now - at < self.message_timeout);
+        let period = self.message_timeout / 3;
+        for entry in self.held.iter_mut().filter(|entry| now - entry.since >= period) {
+            if mode == AutoTouch::All || (is_moving && entry.serial > progress.at_hand) {
+                entry.since = now;
+                cx.send(self.conn, &Command::Touch(entry.id));
+            }
+        }
+        self.toucher = Some(toucher);
+        self.set_timer(cx, Chore::Touch, now + period);
+    }
+
+    /// Stops deliveries and gives every message back, since a disconnect requeues nothing.
+    pub(super) fn start_drain(&mut self, cx: &mut Context, now: Time) {
+        self.drain = Some(Drain { has_unproven_commands: true, has_sent_cls: false });
+        self.resume(cx, now);
+        self.set_rdy(cx, 0);
+        for entry in std::mem::take(&mut self.held).iter_mut() {
+            self.give_back(cx, entry.id);
+        }
+        self.await_quiet(cx, now);
+    }
+
+    pub(super) fn give_back(&mut self, cx: &mut Context, id: MessageId) {
+        cx.send(self.conn, &Command::Req { id, delay_ms: 0 });
+        self.drain.iter_mut().for_each(|drain| drain.has_unproven_commands = true);
+    }
+
+    /// Call it when nsqd has answered, and so has run all that was sent before.
+    pub(super) fn await_quiet(&mut self, cx: &mut Context, now: Time) {
+        self.set_timer(cx, Chore::Drain, now + QUIET);
+    }
+
+    /// Whether the drain is over. If not, it asks nsqd for proof of the commands so far.
+    pub(super) fn on_drain_timer(&mut self, cx: &mut Context) -> bool {
+        let Some(drain) = &mut self.drain else { return false };
+        if !std::mem::take(&mut drain.has_unproven_commands) {
+            return true;
+        }
+        if std::mem::replace(&mut drain.has_sent_cls, true) {
+            // After CLS only a failure has a reply, and this one does no harm.
+            cx.send(self.conn, &Command::Touch(MessageId::UNUSED));
+        } else {
+            cx.request(self.conn, &Command::Cls);
+        }
+        false
+    }
+
+    pub(super) fn cancel_timers(&self, cx: &mut Context) {
+        self.set_timer(cx, Chore::Touch, None);
+        self.set_timer(cx, Chore::Drain, None);
+    }
+
+    fn set_timer(&self, cx: &mut Context, chore: fn(ConnId) -> Chore, at: impl Into<Option<Time>>) {
+        cx.timers.set(Timer::Consumer(self.consumer, chore(self.conn)), at);
+    }
+}
