@@ -10,8 +10,8 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use tickmq_core::bytes::BytesMut;
-use tickmq_core::driver::{Clock, Connect, Dialing, Io, Socket};
+use tickmq_core::bytes::{BufMut, BytesMut};
+use tickmq_core::driver::{Clock, Connect, Dialing, Io, READ_BYTES, Socket};
 use tickmq_core::time::Time;
 pub use tickmq_core::*;
 use tokio::io::{AsyncReadExt, AsyncWrite};
@@ -77,7 +77,8 @@ impl Socket for TokioSocket {
         cx: &mut Context<'_>,
         buffer: &mut BytesMut,
     ) -> Poll<io::Result<usize>> {
-        pin!(self.0.read_buf(buffer)).poll(cx)
+        let mut space = buffer.limit(READ_BYTES);
+        pin!(self.0.read_buf(&mut space)).poll(cx)
     }
 
     fn poll_write(

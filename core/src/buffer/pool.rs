@@ -5,8 +5,9 @@ use std::mem;
 
 use bytes::BytesMut;
 
-/// Enough for a full default window, past which buffers go back to the allocator.
+/// Enough for a full default window, past which buffers go back to the allocator, but for one.
 const MAX_POOLED_BYTES: usize = 20 << 20;
+const GROW_IN_PLACE_FROM_BYTES: usize = 128 << 10;
 
 /// Empty handles to allocations that slices may still point into, with their sizes.
 #[derive(Debug, Default)]
@@ -27,6 +28,12 @@ impl Pool {
         if buffer.try_reclaim(size.saturating_sub(buffer.len())) {
             return;
         }
+        // The allocator grows a large buffer in place, with no copy and no page touched twice.
+        if buffer.len() >= GROW_IN_PLACE_FROM_BYTES && buffer.capacity() == self.current_bytes {
+            buffer.reserve(size - buffer.len());
+            self.current_bytes = buffer.capacity();
+            return;
+        }
         let (mut fresh, fresh_bytes) =
             self.take_free(size).unwrap_or_else(|| (BytesMut::with_capacity(size), size));
         fresh.extend_from_slice(buffer);
@@ -37,7 +44,7 @@ impl Pool {
             self.retired.push_back((old, old_bytes));
             self.retired_bytes += old_bytes;
         }
-        while self.retired_bytes > MAX_POOLED_BYTES {
+        while self.retired_bytes > MAX_POOLED_BYTES && self.retired.len() > 1 {
             self.take(0);
         }
     }

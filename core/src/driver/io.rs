@@ -10,6 +10,9 @@ use bytes::BytesMut;
 use crate::Endpoint;
 use crate::time::Time;
 
+/// The most to read at once, so that it is still in the cache when it is decoded.
+pub const READ_BYTES: usize = 256 << 10;
+
 /// A monotonic clock that any thread may read.
 pub type Clock = Arc<dyn Fn() -> Time + Send + Sync>;
 
@@ -38,7 +41,7 @@ pub trait Io: Send + Unpin + 'static {
 
 /// A non-blocking byte stream. Dropping it closes it.
 pub trait Socket: Send + Unpin + 'static {
-    /// Appends to `buffer` within its spare capacity. Zero bytes mean the end of the stream.
+    /// Appends up to [`READ_BYTES`] to `buffer`, within its spare capacity. Zero bytes mean the end of the stream.
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut BytesMut)
     -> Poll<io::Result<usize>>;
 
@@ -66,7 +69,7 @@ impl ZeroedReads {
         read: impl FnOnce(&mut [u8]) -> Poll<io::Result<usize>>,
     ) -> Poll<io::Result<usize>> {
         let start = buffer.len();
-        let offered = (self.recent_bytes * 2).clamp(4 << 10, 256 << 10);
+        let offered = (self.recent_bytes * 2).clamp(4 << 10, READ_BYTES);
         buffer.resize(buffer.capacity().min(start + offered), 0);
         let result = read(&mut buffer[start..]);
         let count = if let Poll::Ready(Ok(count)) = result { count } else { 0 };

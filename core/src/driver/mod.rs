@@ -11,7 +11,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-pub use self::io::{Clock, Dialing, Io, Socket, ZeroedReads};
+pub use self::io::{Clock, Dialing, Io, READ_BYTES, Socket, ZeroedReads};
 use self::socket_state::{Open, SocketState};
 use crate::handle::{Core, Handle, Operation, Router, Shared};
 use crate::machine::{Action, ConnId, Input, Machine};
@@ -133,9 +133,12 @@ impl<R: Router, I: Io> Driver<R, I> {
             }
             open.has_backlog = open.link.decode()?;
             let bytes = open.link.received();
-            if !bytes.is_empty() {
+            let held = bytes.len();
+            if held > 0 {
                 let receive = |core: &mut Core<R>| core.machine.receive(now, conn, bytes);
                 self.shared.drive(&mut self.actions, receive);
+                // After a large frame its consumer runs first, which frees the buffer for the next.
+                turn_bytes = turn_bytes.max(held - bytes.len());
                 self.act(cx);
             }
         }

@@ -200,12 +200,16 @@ impl<R: Router> Shared<R> {
     }
 }
 
-#[inline]
-fn unlock_and_wake<R: Router>(mut core: MutexGuard<'_, Core<R>>) {
-    if !core.wakes.is_empty() {
+#[inline(always)]
+fn unlock_and_wake<R: Router>(core: MutexGuard<'_, Core<R>>) {
+    #[inline(never)]
+    fn with_wakes<R: Router>(mut core: MutexGuard<'_, Core<R>>) {
         let wakes = mem::take(&mut core.wakes);
         drop(core);
         wakes.wake();
+    }
+    if !core.wakes.is_empty() {
+        with_wakes(core);
     }
 }
 

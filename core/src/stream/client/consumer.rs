@@ -220,7 +220,7 @@ impl Stream for Consumer {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         match self.current.as_mut().and_then(Chunk::next) {
             Some(delivery) => Poll::Ready(Some(delivery)),
-            None => self.poll_from_next_chunk(cx),
+            None => self.poll_from_next_chunk(cx).map_ok(Delivery::in_registers),
         }
     }
 }

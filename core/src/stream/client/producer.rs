@@ -14,7 +14,7 @@ use crate::stream::ProducerOptions;
 use crate::stream::machine::{ClientMachine, Label};
 use crate::stream::message::{Message, Value};
 use crate::window::Ticket;
-use crate::{Confirm, Confirms, Error, Operation, Result};
+use crate::{Confirm, Confirms, Error, Fate, Operation, Result};
 
 /// Publishes to one stream. Clones share its window and its order.
 ///
@@ -154,22 +154,15 @@ impl Future for Sending<'_> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
         let Self { producer: Producer { sender, filter, stream, .. }, message, id, wait } =
             &mut *self;
-        let polled = match filter {
-            None => sender.poll_send(cx, wait, |machine| {
-                publish(machine, sender.id(), Label { id: *id, filter_value: "" }, || {
-                    mem::take(message)
-                })
-            }),
-            Some(filter) => filter.value_of(message).map_or_else(
-                |error| Poll::Ready(Err(error.with_fate(crate::Fate::NotSent))),
-                |filter_value| {
-                    let label = Label { id: *id, filter_value: &filter_value };
-                    sender.poll_send(cx, wait, |machine| {
-                        publish(machine, sender.id(), label, || message.reborrow())
-                    })
-                },
-            ),
+        let filter_value = match filter {
+            None => Cow::Borrowed(""),
+            Some(filter) => filter
+                .value_of(message)
+                .map_err(|error| error.with_fate(Fate::NotSent).about(stream))?,
         };
+        let label = Label { id: *id, filter_value: &filter_value };
+        let polled =
+            sender.poll_send(cx, wait, |machine| publish(machine, sender.id(), label, message));
         polled.map_err(|error| error.about(stream))
     }
 }
@@ -195,20 +188,20 @@ impl Future for SendBatch<'_> {
         ready!(sender.poll_send_batch(cx, wait, confirms, messages.len(), |machine, index| {
             let filter_value = filter_values.get(index).map_or(Ok(""), Result::as_deref);
             let label = Label { id: None, filter_value: filter_value.map_err(Error::clone)? };
-            publish(machine, sender.id(), label, || mem::take(&mut messages[index]))
+            publish(machine, sender.id(), label, &messages[index])
         }));
         Poll::Ready(mem::take(confirms).into())
     }
 }
 
 #[inline]
-fn publish<'m>(
+fn publish(
     machine: &mut ClientMachine,
     producer: ProducerId,
     label: Label<'_>,
-    message: impl FnOnce() -> Message<'m>,
+    message: &Message<'_>,
 ) -> Result<Option<Ticket>> {
-    machine.reserve(producer)?.map(|permit| permit.publish(message(), label)).transpose()
+    machine.reserve(producer)?.map(|permit| permit.publish(message, label)).transpose()
 }
 
 type ValueOf = dyn Fn(&Message<'_>) -> Option<String> + Send + Sync;

@@ -106,7 +106,7 @@ impl Chunk {
     }
 
     /// The short way for the usual message. It leaves anything else to `next_in_general`.
-    #[inline]
+    #[inline(always)]
     fn next_plain(&mut self) -> Option<Delivery> {
         let Cursor { source, position, end_offset } = &mut self.cursor;
         let offset = self.next_offset;
@@ -122,13 +122,7 @@ impl Chunk {
         }
         let start = *position + 4;
         (*position, self.next_offset) = (start + encoded.len(), offset + 1);
-        Some(Delivery {
-            source: source.clone(),
-            offset,
-            start: start as u32,
-            end: *position as u32,
-            layout,
-        })
+        Some(Delivery { source: source.clone(), offset, start, len: encoded.len() as u32, layout })
     }
 
     #[inline(never)]
@@ -205,11 +199,11 @@ impl Chunk {
 impl Iterator for Chunk {
     type Item = Result<Delivery>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Result<Delivery>> {
         match self.next_plain() {
             Some(delivery) => Some(Ok(delivery)),
-            None => self.next_in_general(),
+            None => Some(self.next_in_general()?.map(Delivery::in_registers)),
         }
     }
 }
@@ -231,8 +225,8 @@ impl Source {
             let whole = 0..joined.len();
             return self.with_bytes(joined.into()).deliver(offset, whole);
         }
-        let (start, end) = (range.start as u32, range.end as u32);
-        let delivery = Delivery { source: self, offset, start, end, layout };
+        let (start, len) = (range.start, range.len() as u32);
+        let delivery = Delivery { source: self, offset, start, len, layout };
         if let Some(filter) = &delivery.source.reading.filter
             && !filter.keeps(&delivery.message())?
         {
@@ -262,7 +256,7 @@ impl Source {
 }
 
 impl Reading {
-    #[inline]
+    #[inline(always)]
     fn scan(&self, encoded: &[u8]) -> Result<Layout, crate::buffer::Malformed> {
         if self.is_raw { Ok(Layout::raw(encoded.len())) } else { Layout::scan(encoded) }
     }

@@ -22,8 +22,9 @@ use super::message::{Layout, MessageView, Timestamp};
 pub struct Delivery {
     source: Arc<Source>,
     offset: u64,
-    start: u32,
-    end: u32,
+    // These widths leave no padding. See `BodyKind`.
+    start: usize,
+    len: u32,
     layout: Layout,
 }
 
@@ -94,17 +95,25 @@ impl Delivery {
     #[must_use]
     pub fn detach(self) -> Self {
         let source = self.source.with_bytes(Bytes::copy_from_slice(self.encoded()));
-        Self { source, start: 0, end: self.end - self.start, ..self }
+        Self { source, start: 0, ..self }
+    }
+
+    /// Rebuilds what an outlined call returned. If that were returned as it is, the deliveries of
+    /// the inlined path beside it would go through memory too, at a third of their cost.
+    #[inline(always)]
+    pub(super) fn in_registers(self) -> Self {
+        let Self { source, offset, start, len, layout } = self;
+        Self { source, offset, start, len, layout }
     }
 
     #[inline]
     fn encoded(&self) -> &[u8] {
-        &self.source.bytes[self.start as usize..self.end as usize]
+        &self.source.bytes[self.start..self.start + self.len as usize]
     }
 
     #[inline]
     fn body_range(&self) -> Range<usize> {
-        let (start, body) = (self.start as usize, self.layout.body_range());
+        let (start, body) = (self.start, self.layout.body_range());
         start + body.start..start + body.end
     }
 }

@@ -27,6 +27,8 @@ pub struct Layout {
 
 /// What the bytes of a body are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+// Leaves no padding in a layout, which would be copied in odd pieces that stall the processor.
+#[repr(u32)]
 pub enum BodyKind {
     /// The content of the one data section. A message with no body section has an empty one.
     Data,
@@ -48,7 +50,7 @@ impl Layout {
     pub(super) const NO_BODY: Self = Self { start: 0, end: 0, kind: BodyKind::Data };
 
     /// Checks that `encoded` is a run of whole sections, and finds the body.
-    #[inline]
+    #[inline(always)]
     pub fn scan(encoded: &[u8]) -> Result<Self, Malformed> {
         let start = match *encoded {
             [DESCRIBED, SMALL_ULONG, DATA, BINARY, len, ref body @ ..]
@@ -61,7 +63,11 @@ impl Layout {
             {
                 8
             }
-            _ => return Self::scan_sections(encoded),
+            _ => {
+                // Returning this as it is would send the results of the arms above through memory.
+                let Self { start, end, kind } = Self::scan_sections(encoded)?;
+                return Ok(Self { start, end, kind });
+            }
         };
         Ok(Self::new(start..encoded.len(), BodyKind::Data))
     }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::compound::{List, Map};
 use super::encoding::{BINARY, WIDE, code_for_size, size_width};
@@ -41,8 +41,9 @@ pub struct Message<'a> {
     flaw: Option<&'static Malformed>,
 }
 
-/// What `Message::body` holds.
+/// What `Message::body` holds. It is as wide as the padding that it would otherwise leave.
 #[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
 enum Form {
     Data,
     EncodedSections,
@@ -88,7 +89,7 @@ impl<'a> Message<'a> {
     #[inline]
     #[must_use]
     pub fn with_body(self, body: impl Into<Body<'a>>) -> Self {
-        Self { body: body.into(), form: Form::Data, ..self }
+        Self { body: shareable(body.into()), form: Form::Data, ..self }
     }
 
     /// The same message without giving this one up, and without copying it.
@@ -180,8 +181,8 @@ impl<'a> Message<'a> {
     }
 
     /// Appends `prefix` and then the encoded message. A large owned body is not copied.
-    #[inline]
-    pub fn write_to(self, prefix: &[u8], out: &mut WriteQueue) {
+    #[inline(always)]
+    pub fn write_to(&self, prefix: &[u8], out: &mut WriteQueue) {
         let body: &[u8] = &self.body;
         if body.len() >= WriteQueue::SHARE_FROM_BYTES || self.footer_len > 0 {
             return self.write_in_pieces(prefix, out);
@@ -191,14 +192,14 @@ impl<'a> Message<'a> {
         if !self.sections.is_empty() {
             buffer.extend_from_slice(&self.sections);
         }
-        self.with_body_head(|head| buffer.extend_from_slice(head));
+        self.put_body_head(buffer);
         buffer.extend_from_slice(body);
     }
 
     /// The encoded message.
     pub fn to_bytes(&self) -> Bytes {
         let mut out = WriteQueue::default();
-        self.reborrow().write_to(&[], &mut out);
+        self.write_to(&[], &mut out);
         out.copy_to_bytes(out.len())
     }
 
@@ -221,7 +222,13 @@ impl<'a> Message<'a> {
 
     #[inline]
     fn of(form: Form, body: Body<'a>) -> Self {
-        Self { body, sections: Cow::Borrowed(&[]), footer_len: 0, form, flaw: None }
+        Self {
+            body: shareable(body),
+            sections: Cow::Borrowed(&[]),
+            footer_len: 0,
+            form,
+            flaw: None,
+        }
     }
 
     fn of_sections<'v>(section: Section, values: impl IntoIterator<Item = Value<'v>>) -> Self {
@@ -231,7 +238,7 @@ impl<'a> Message<'a> {
             body.extend_from_slice(&section.descriptor());
             value.encode(&mut body);
         }
-        Self { body: body.into(), form: Form::EncodedSections, ..message }
+        Self { body: shareable(body.into()), form: Form::EncodedSections, ..message }
     }
 
     /// Setters encode only what they have checked, so reading this cannot fail.
@@ -252,25 +259,40 @@ impl<'a> Message<'a> {
         }
     }
 
-    /// Gives `put` what goes before the body, in arrays whose fixed sizes make for plain stores.
-    #[inline]
-    fn with_body_head(&self, mut put: impl FnMut(&[u8])) {
+    /// Appends what goes before the body, in arrays whose fixed sizes make for plain stores.
+    #[inline(always)]
+    fn put_body_head(&self, out: &mut BytesMut) {
         let [described, ulong, data] = Section::Data.descriptor();
         match (self.form, (self.body.len() as u32).to_be_bytes()) {
-            (Form::Data, [0, 0, 0, len]) => put(&[described, ulong, data, BINARY, len]),
-            (Form::Data, [a, b, c, d]) => put(&[described, ulong, data, BINARY | WIDE, a, b, c, d]),
+            (Form::Data, [0, 0, 0, len]) => {
+                out.extend_from_slice(&[described, ulong, data, BINARY, len])
+            }
+            (Form::Data, [a, b, c, d]) => {
+                out.extend_from_slice(&[described, ulong, data, BINARY | WIDE, a, b, c, d])
+            }
             (Form::EncodedSections | Form::Raw, _) => {}
         }
     }
 
-    fn write_in_pieces(self, prefix: &[u8], out: &mut WriteQueue) {
+    fn write_in_pieces(&self, prefix: &[u8], out: &mut WriteQueue) {
         let (before, footer) =
             self.sections.split_at(self.sections.len() - self.footer_len as usize);
         out.put_slice(prefix);
         out.put_slice(before);
-        self.with_body_head(|head| out.put_slice(head));
-        self.body.write_to(out);
+        self.put_body_head(out.buffer(self.body_head_len()));
+        self.body.reborrow().write_to(out);
         out.put_slice(footer);
+    }
+}
+
+/// A large `Vec` becomes `Bytes`, which a borrowed message can send without a copy.
+#[inline(always)]
+fn shareable(body: Body<'_>) -> Body<'_> {
+    match body {
+        Body::Owned(bytes) if bytes.len() >= WriteQueue::SHARE_FROM_BYTES => {
+            Body::Shared(bytes.into())
+        }
+        body => body,
     }
 }
 

@@ -48,7 +48,7 @@ pub(super) fn publish_over(
         while sent < end
             && let Some(permit) = run.machine.reserve(producer)?
         {
-            permit.publish(Message::new(bodies.next_body()), Label::default())?;
+            permit.publish(&Message::new(bodies.next_body()), Label::default())?;
             sent += 1;
         }
         exchange(&mut run)?;

@@ -59,7 +59,7 @@ impl Feature {
     }
 
     /// Checks `body`, and then passes over the messages that a filter keeps away.
-    #[inline]
+    #[inline(always)]
     fn receive(self, body: &[u8], check: &mut Check) -> Result {
         check.body(body)?;
         if self == Self::Filter {

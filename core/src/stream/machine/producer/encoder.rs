@@ -62,7 +62,7 @@ impl Encoder {
     #[inline]
     pub(super) fn push(
         &mut self,
-        message: Message<'_>,
+        message: &Message<'_>,
         label: Label<'_>,
         window: &mut Window,
     ) -> Result<Ticket> {

@@ -65,7 +65,7 @@ pub struct Permit<'a> {
 impl Permit<'_> {
     /// Encodes `message` for sending. An [`Event::Settled`] will name the ticket, exactly once.
     #[inline]
-    pub fn publish(self, message: Message<'_>, label: Label<'_>) -> Result<Ticket> {
+    pub fn publish(self, message: &Message<'_>, label: Label<'_>) -> Result<Ticket> {
         let Self { producer, net } = self;
         let pushed = producer.encoder.push(message, label, &mut producer.window);
         let ticket = pushed.map_err(|error| error.about(&producer.stream))?;
