@@ -8,7 +8,7 @@ use crate::amqp::wire::{ContentHeader, Frame, FrameKind, Method, MethodId, Prope
 use crate::amqp::{BrokerError, Received};
 use crate::buffer::WriteQueue;
 use crate::window::{Settled, Ticket, Tickets, Window};
-use crate::{Error, ErrorKind, Fate, Result, SendLimits};
+use crate::{Error, ErrorKind, Fate, SendLimits};
 
 /// Headers that the broker removes or overwrites before it returns a message.
 const CHANGED_HEADERS: [&str; 3] = ["BCC", "timestamp_in_ms", "x-routed-by"];
@@ -26,6 +26,8 @@ pub(super) struct Outbox {
     /// The most messages in flight. It starts again from one after a closed channel, so that a run
     /// of bad messages does not have the whole window sent again for each.
     allowance: u64,
+    /// The messages below this ticket went out on an earlier channel too.
+    resent_end: Ticket,
     /// A message on this channel has timed out, and the broker may yet object to it.
     has_strays: bool,
 }
@@ -39,6 +41,7 @@ impl Outbox {
             returns: VecDeque::new(),
             suspects_end: Ticket(0),
             allowance: u64::MAX,
+            resent_end: Ticket(0),
             has_strays: false,
         }
     }
@@ -92,7 +95,7 @@ impl Outbox {
         &mut self,
         number: u64,
         multiple: bool,
-        outcome: &Result<()>,
+        refusal: Option<Error>,
         mut report: impl FnMut(Settled),
     ) {
         let number = if multiple && number == 0 { self.last_number } else { number };
@@ -102,16 +105,27 @@ impl Outbox {
             self.fail_returned(&tickets, &mut report);
         }
         let mut count = 0;
-        self.window.settle(tickets, outcome, |settled| {
+        let counted = |settled: Settled| {
             count += settled.tickets.end.0 - settled.tickets.start.0;
             report(settled);
-        });
+        };
+        match refusal {
+            None => self.window.settle(tickets, &Ok(()), counted),
+            Some(error) => self.refuse(tickets, &error, counted),
+        }
         let front = self.window.tickets().start;
         if front > self.suspects_end {
             self.allowance = self.allowance.saturating_add(count);
         }
         self.runs.drain(..self.runs.partition_point(|(_, run)| run.end <= front));
         self.returns.retain(|&(_, sent_before)| sent_before > front);
+    }
+
+    /// Fails `tickets`. Of one that was sent before, the broker may hold the earlier copy.
+    fn refuse(&mut self, tickets: Tickets, cause: &Error, mut report: impl FnMut(Settled)) {
+        let resent = tickets.start..self.resent_end.min(tickets.end);
+        self.window.settle(resent, &Err(cause.clone().with_fate(Fate::Unknown)), &mut report);
+        self.window.settle(tickets, &Err(cause.clone().with_fate(Fate::Rejected)), report);
     }
 
     fn ticket_at_or_before(&self, number: u64, or_before: bool) -> Option<Ticket> {
@@ -132,8 +146,7 @@ impl Outbox {
                 let (alone, mut sent) = (ticket..Ticket(ticket.0 + 1), WriteQueue::default());
                 self.window.write(alone.clone(), &mut sent);
                 if is_same(&sent.copy_to_bytes(sent.len()), &returned) == Some(true) {
-                    let outcome = Err(unroutable(&returned).with_fate(Fate::Rejected));
-                    self.window.settle(alone, &outcome, &mut *report);
+                    self.refuse(alone, &unroutable(&returned), &mut *report);
                     self.returns.remove(at);
                     break;
                 }
@@ -158,6 +171,18 @@ impl Outbox {
         }
     }
 
+    /// What became of the messages in flight, if the refusal that closed the channel settles it.
+    pub(super) fn fate_after(&self, refusal: &Error) -> Option<Fate> {
+        let is_alone = self.in_flight() == 1 && !self.has_strays;
+        // An exchange is missing for all of them, but it may have been there for the first.
+        let is_missing = refusal.kind() == ErrorKind::NotFound;
+        match (is_alone, is_missing) {
+            (true, true) if self.sent().start < self.resent_end => Some(Fate::Unknown),
+            (true, _) => Some(Fate::Rejected),
+            (false, _) => is_missing.then_some(Fate::Unknown),
+        }
+    }
+
     /// Gives up the messages below `end`.
     pub(super) fn abandon(&mut self, end: Ticket, cause: &Error, report: impl FnMut(Settled)) {
         self.has_strays |= self.window.unsettled(self.sent()).next().is_some_and(|t| t < end);
@@ -166,6 +191,7 @@ impl Outbox {
 
     /// Starts over for a new channel, on which numbers count from 1 again.
     pub(super) fn rewind(&mut self) {
+        self.resent_end = self.resent_end.max(self.sent().end);
         self.window.rewind();
         self.runs.clear();
         self.returns.clear();

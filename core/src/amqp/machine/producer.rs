@@ -195,15 +195,7 @@ impl ClientMachine {
             Phase::Ready => *phase = Phase::Recovering,
         }
         if is_refusal {
-            let verdict = match outbox.in_flight() {
-                1 if outbox.window.unsettled(outbox.sent()).next().is_some() => {
-                    Some(Fate::Rejected)
-                }
-                // The exchange is missing for all of them, though the first may have come in time.
-                _ if cause.kind() == ErrorKind::NotFound => Some(Fate::Unknown),
-                _ => None,
-            };
-            let verdict = verdict.map(|fate| cause.clone().with_fate(fate));
+            let verdict = outbox.fate_after(&cause).map(|fate| cause.clone().with_fate(fate));
             outbox.blame(verdict, |outcome| settled.push(outcome));
         }
         let (subject, sent_end) = (producer.subject(), producer.outbox.sent().end);
@@ -247,7 +239,7 @@ impl ClientMachine {
         let Producer { outbox, settled, .. } = producer;
         outbox.write(out);
         if !producer.options.confirms {
-            outbox.on_confirm(0, true, &Ok(()), |outcome| settled.push(outcome));
+            outbox.on_confirm(0, true, None, |outcome| settled.push(outcome));
             self.continue_producer(now, id);
         }
     }
@@ -267,12 +259,9 @@ impl ClientMachine {
         is_ack: bool,
     ) {
         let Some(Producer { outbox, settled, .. }) = self.producers.get_mut(&id) else { return };
-        let nack = || {
-            let message = "a queue refused it: the queue is full, or has failed";
-            Error::new(ErrorKind::Rejected, message).with_fate(Fate::Rejected)
-        };
-        let outcome = if is_ack { Ok(()) } else { Err(nack()) };
-        outbox.on_confirm(number, multiple, &outcome, |outcome| settled.push(outcome));
+        let why = "a queue refused it: the queue is full, or has failed";
+        let refusal = (!is_ack).then(|| Error::new(ErrorKind::Rejected, why));
+        outbox.on_confirm(number, multiple, refusal, |outcome| settled.push(outcome));
         self.continue_producer(now, id);
     }
 
