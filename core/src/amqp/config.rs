@@ -42,7 +42,7 @@ pub struct Config {
     pub(super) backoff: Backoff,
     pub(super) recovery: bool,
     pub(super) max_channels: u16,
-    pub(super) max_frame_bytes: u32,
+    pub(super) frame_max: u32,
     pub(super) max_header_bytes: u32,
     pub(super) max_message_bytes: u32,
 }
@@ -68,7 +68,7 @@ impl Config {
             backoff: Backoff::default(),
             recovery: true,
             max_channels: 2047,
-            max_frame_bytes: 128 << 10,
+            frame_max: 128 << 10,
             max_header_bytes: 4 << 20,
             max_message_bytes: 512 << 20,
         }
@@ -98,7 +98,7 @@ impl Config {
             config.max_channels = if count == 0 { u16::MAX } else { count };
         }
         if let Some(bytes) = url.take_number("frame_max")?.filter(|&bytes| bytes != 0) {
-            config.max_frame_bytes = bytes;
+            config.frame_max = bytes;
         }
         match url.take_option("auth_mechanism").map(|name| name.to_ascii_lowercase()).as_deref() {
             None | Some("plain") => {}
@@ -196,8 +196,8 @@ impl Config {
     /// The largest frame, if the broker allows it. Bodies are split to fit; the properties of a
     /// message to send must fit in one. 128 KiB by default, and at least 8 KiB.
     #[must_use]
-    pub fn max_frame_bytes(self, max_frame_bytes: u32) -> Self {
-        Self { max_frame_bytes, ..self }
+    pub fn frame_max(self, frame_max: u32) -> Self {
+        Self { frame_max, ..self }
     }
 
     /// The largest properties of a received message, which RabbitMQ does not keep within the frame
@@ -215,7 +215,7 @@ impl Config {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        let fault = if self.max_frame_bytes < MIN_FRAME_BYTES {
+        let fault = if self.frame_max < MIN_FRAME_BYTES {
             "the largest frame must be at least 8192 bytes"
         } else if self.max_channels == 0 {
             "at least one channel must be allowed"

@@ -39,8 +39,8 @@ impl Producer {
     ///
     /// If the future is dropped before it is ready, the message is not sent.
     #[inline]
-    pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> SendMessage<'a> {
-        SendMessage { sender: &self.sender, message: message.into(), wait: RoomWait::default() }
+    pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
+        Sending { sender: &self.sender, message: message.into(), wait: RoomWait::default() }
     }
 
     /// Sends many messages, in order. One that is refused fails alone, in its confirm.
@@ -92,13 +92,13 @@ impl Producer {
 /// The future of [`Producer::send`].
 #[derive(Debug)]
 #[must_use = "futures do nothing unless awaited"]
-pub struct SendMessage<'a> {
+pub struct Sending<'a> {
     sender: &'a Sender<Router>,
     message: Message<'a>,
     wait: RoomWait,
 }
 
-impl Future for SendMessage<'_> {
+impl Future for Sending<'_> {
     type Output = Result<Confirm>;
 
     #[inline]

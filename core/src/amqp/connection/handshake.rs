@@ -109,7 +109,7 @@ impl Tuning {
         let seconds = config.heartbeat.as_nanos().div_ceil(1_000_000_000).min(u16::MAX.into());
         Self {
             channel_max: config.max_channels,
-            frame_max: config.max_frame_bytes,
+            frame_max: config.frame_max,
             heartbeat: Duration::from_secs(seconds as u64),
         }
     }

@@ -247,7 +247,10 @@ impl ClientMachine {
             _ => false,
         };
         let is_missing = cause.kind() == ErrorKind::NotFound;
-        subscription.was_cut_off |= cause.kind() == ErrorKind::ConnectionLost;
+        // An auto-delete queue goes with the channel. Only the broker's cancel tells of a deletion.
+        let is_cut_off = cause.kind() == ErrorKind::ConnectionLost
+            || consumer.phase == Phase::Ready && code.is_some();
+        subscription.was_cut_off |= is_cut_off;
         if !may_go_on {
             let was_at_work = !matches!(consumer.phase, Phase::Opening(_));
             let cause = if is_missing && was_at_work {
@@ -265,7 +268,9 @@ impl ClientMachine {
             self.statistics.recoveries += u64::from(cause.kind() != ErrorKind::ConnectionLost);
             subject.into_iter().for_each(|s| self.announce(s, State::Recovering(cause.clone())));
         }
-        if is_missing {
+        if is_cut_off {
+            self.be_patient(now);
+        } else if is_missing {
             self.replay_again(now);
         }
     }

@@ -133,7 +133,7 @@ impl ClientMachine {
         let agreed = self.link(lane.side).connection().map(|c| c.tuning().frame_max);
         Framing {
             channel: lane.number,
-            frame_max: agreed.unwrap_or(self.config.max_frame_bytes),
+            frame_max: agreed.unwrap_or(self.config.frame_max),
             max_body_bytes: self.config.max_message_bytes,
             mandatory,
             persistent,

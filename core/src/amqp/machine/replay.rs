@@ -109,12 +109,16 @@ impl ClientMachine {
         }
     }
 
+    /// Allows for the time that the broker may take to let go of what a lost channel held.
+    pub(super) fn be_patient(&mut self, now: Time) {
+        let connection = self.link(Side::Main).connection();
+        let heartbeat = connection.map_or(Duration::ZERO, |it| it.tuning().heartbeat);
+        self.replay.patient_until = now + MIN_PATIENCE.max(heartbeat * PATIENT_HEARTBEATS);
+    }
+
     /// The main connection has opened.
     pub(super) fn begin_restoring(&mut self, now: Time) {
-        let connection = self.link(Side::Main).connection();
-        let heartbeat =
-            connection.map_or(Duration::ZERO, |connection| connection.tuning().heartbeat);
-        self.replay.patient_until = now + MIN_PATIENCE.max(heartbeat * PATIENT_HEARTBEATS);
+        self.be_patient(now);
         if !self.replay.is_restored {
             self.start_replay(now);
         }

@@ -14,7 +14,7 @@ pub(super) struct Subscription {
     pub(super) options: ConsumerOptions,
     pub(super) is_cancelled: bool,
     pub(super) has_ended: bool,
-    /// It lost its connection, and has not been at work since.
+    /// It lost its channel, and has not been at work since.
     pub(super) was_cut_off: bool,
     source: Source,
     /// The offset after the last delivery from a stream.

@@ -366,7 +366,8 @@ impl Cluster {
                 message.body.chunks(self.session(at.peer).frame_max as usize - FRAME_OVERHEAD);
             pieces.try_for_each(|piece| {
                 Frame::encode(FrameKind::Body, at.channel, &mut frames, |out| {
-                    Ok(out.extend_from_slice(piece))
+                    out.extend_from_slice(piece);
+                    Ok(())
                 })
             })
         };

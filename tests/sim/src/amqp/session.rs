@@ -112,7 +112,8 @@ impl Cluster {
                     if has_alarm && frame.kind == FrameKind::Header && stage == Stage::Work {
                         session.set_blocked(host, peer, true);
                         let blocked = Method::ConnectionBlocked { reason: "low on disk".into() };
-                        return Ok(send(host, At { peer, channel: 0 }, &blocked));
+                        send(host, At { peer, channel: 0 }, &blocked);
+                        return Ok(());
                     }
                     let size = frame.size();
                     self.take_frame(host, peer, frame)?;
@@ -240,7 +241,8 @@ impl Cluster {
             let has_room = at.channel > 0 && session.channels.len() < session.channel_max.into();
             Breach::unless(has_room, "one channel more than agreed")?;
             session.channels.insert(at.channel, Channel::default());
-            return Ok(send(host, at, &Method::ChannelOpenOk));
+            send(host, at, &Method::ChannelOpenOk);
+            return Ok(());
         };
         let reply = match method {
             Some(Method::ChannelOpen) => Err(Breach::new("a second channel.open"))?,

@@ -1,0 +1,11 @@
+//! AMQP 0-9-1 on every runtime, on the model broker and on RabbitMQ.
+
+mod brokers;
+mod consuming;
+mod faults;
+mod fixtures;
+mod publishing;
+mod recovery;
+mod requests;
+mod security;
+mod topology;
