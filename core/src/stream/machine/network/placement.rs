@@ -121,7 +121,7 @@ impl Network {
         let is_hopeless = match placement.health {
             Health::Opening(_) => !cause.is_retryable(),
             _ if !self.config.recovery => true,
-            // A publisher is refused for as long as a disk alarm lasts.
+            // A group can refuse a member for as long as one that disagrees is in it.
             _ if cause.is_retryable() || cause.detail() == Some(&Code::PRECONDITION_FAILED) => {
                 false
             }
@@ -232,6 +232,7 @@ impl Network {
                 // A node also says this of a stream that is between leaders.
                 (Code::STREAM_DOES_NOT_EXIST, _) => Err(Code::STREAM_NOT_AVAILABLE.into()),
                 (code @ Code::PRECONDITION_FAILED, Member::Producer(_)) => Err(Error::from(code)
+                    .with_kind(ErrorKind::Unavailable)
                     .context("the broker takes no publishers, as under a disk alarm")),
                 (code @ Code::PRECONDITION_FAILED, Member::Consumer(_)) => Err(Error::from(code)
                     .context("the group's members may disagree on the super stream")),
