@@ -23,8 +23,6 @@ pub enum Defect {
     SkipChunk,
     /// Credit frames have no effect, from now on.
     IgnoreCredit,
-    /// Chunks are delivered without credit, from now on.
-    OverrunCredit,
 }
 
 /// The methods that name a stream panic if it does not exist.

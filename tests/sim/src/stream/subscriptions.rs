@@ -93,8 +93,21 @@ impl Cluster {
 
     /// What follows the response to Subscribe.
     pub(super) fn start_subscription(&mut self, host: &mut Host, peer: Peer, subscription: u8) {
+        self.lag_behind(host, peer, subscription);
         self.join_group(host, Member { peer, subscription });
         self.deliver(host, peer, subscription);
+    }
+
+    /// A replica may lack the last chunk for a moment. An offset beyond its end then means "next".
+    fn lag_behind(&mut self, host: &mut Host, peer: Peer, id: u8) {
+        let connection = self.connections.get_mut(&peer).expect("it has just subscribed");
+        let subscription = connection.subscriptions.get_mut(&id).expect("it has just subscribed");
+        let stream = &self.streams[&subscription.stream];
+        let is_replica = stream.leader != Some(connection.node);
+        if is_replica && matches!(subscription.start, Offset::At(_)) && host.rng().bool() {
+            let last_chunk = stream.log.seek(Offset::Last);
+            subscription.position = subscription.position.map(|position| position.min(last_chunk));
+        }
     }
 
     pub(super) fn unsubscribe(&mut self, host: &mut Host, peer: Peer, subscription: u8) -> Answer {
@@ -160,8 +173,7 @@ impl Cluster {
         let log = &self.streams[&subscription.stream].log;
         let least = if subscription.is_in_run { 0 } else { subscription.threshold };
         let position = subscription.position?;
-        subscription.is_in_run =
-            subscription.credit > least || self.defect == Some(Defect::OverrunCredit);
+        subscription.is_in_run = subscription.credit > least;
         if !subscription.is_in_run || host.unsent_bytes(peer) > MAX_UNSENT_BYTES {
             return None;
         }

@@ -1,0 +1,13 @@
+//! The Streams client on the model cluster, in virtual time.
+
+mod bad_data;
+mod cluster;
+mod connections;
+mod consuming;
+mod determinism;
+mod fixtures;
+mod groups;
+mod planted;
+mod publishing;
+mod random;
+mod strictness;
