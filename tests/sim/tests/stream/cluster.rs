@@ -65,7 +65,7 @@ fn a_stream_without_a_quorum_is_unavailable_and_not_missing() {
 }
 
 #[test]
-fn asking_for_the_last_id_during_an_election_costs_no_connection() {
+fn the_last_id_is_answered_after_an_election_though_the_broker_hangs_up_during_it() {
     simulate(SEEDS, async |sim| {
         let (broker, client) = connect(&sim, Cluster::new(3)).await?;
         broker.with(|cluster, host| cluster.restart_leader(host, STREAM));

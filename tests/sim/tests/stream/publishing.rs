@@ -95,6 +95,25 @@ fn a_named_producer_that_runs_three_times_stores_three_messages() {
 }
 
 #[test]
+fn a_reopened_named_producer_does_not_reuse_ids_that_may_still_be_on_their_way() {
+    simulate(SEEDS, async |sim| {
+        let (broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let limits = SendLimits { timeout: SECOND, ..SendLimits::default() };
+        let first = client.producer(STREAM).name("shop").limits(limits).await?;
+        broker.inject(Fault::Stall(publisher(&broker), Direction::ToBroker));
+        assert_eq!(first.send("late").await?.await.unwrap_err().fate(), Some(Fate::Unknown));
+        first.close().await?;
+
+        let second = client.producer(STREAM).name("shop").await?;
+        broker.heal_all();
+        sim.sleep(SECOND).await;
+        second.send("new").await?.await?;
+        assert_eq!(stored(&broker), ["late", "new"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_named_super_stream_producer_that_restarts_loses_no_new_message() {
     Sim::new(0).run(async |sim| {
         let (broker, client) = connect(&sim, Cluster::new(3)).await?;

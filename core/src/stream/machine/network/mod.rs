@@ -33,6 +33,9 @@ pub(super) struct Network {
     pub(super) timers: Timers<Timer>,
     /// Holds the counts of members that are gone, too.
     pub(super) counters: Statistics,
+    /// By stream and producer name, the highest id of messages that were given up. They may still
+    /// reach the broker, which would then drop and confirm new messages with the same ids.
+    pub(super) doubtful_ids: BTreeMap<(String, String), u64>,
     life: Life,
     rng: Rng,
     peers: BTreeMap<ConnId, Peer>,
@@ -110,6 +113,7 @@ impl Network {
             output: Output::default(),
             timers: Timers::default(),
             counters: Statistics::default(),
+            doubtful_ids: BTreeMap::new(),
             life: Life::Running,
             rng,
             peers: BTreeMap::new(),

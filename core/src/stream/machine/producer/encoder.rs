@@ -51,6 +51,10 @@ impl Encoder {
         self.numbering = Numbering::after(last_id.unwrap_or(0));
     }
 
+    pub(super) fn last_id(&self) -> u64 {
+        self.numbering.last_id()
+    }
+
     pub(super) fn set_frame_max(&mut self, frame_max: usize) {
         let around = match self.batching {
             Batching::SubEntries { .. } => Publish::HEADER_BYTES + ID_BYTES + SubEntry::BYTES,

@@ -179,7 +179,7 @@ impl Producer {
                 if is_up { "the broker is not confirming" } else { "the stream cannot be reached" };
             let message = format!("no confirm in {:?}: {why}", self.window.limits().timeout);
             let error = Error::new(ErrorKind::Timeout, message).about(&self.stream);
-            self.window.abandon(end, &error, reporter(self.id, net));
+            self.abandon(end, &error, net);
             self.encoder.forget_settled(&self.window);
             self.schedule_if_due(net);
         }
@@ -190,7 +190,7 @@ impl Producer {
         self.link = Link::Down;
         net.leave(now, self.member(), Some(&cause));
         net.timers.set(Timer::Sweep(self.id), None);
-        self.window.abandon(self.window.tickets().end, &cause, reporter(self.id, net));
+        self.abandon(self.window.tickets().end, &cause, net);
         if let Life::Opening(opened) = self.life {
             net.answer(opened, Err(cause.clone()));
         }
@@ -225,6 +225,18 @@ impl Producer {
         self.window.add_to(total);
     }
 
+    fn abandon(&mut self, end: Ticket, cause: &Error, net: &mut Network) {
+        if let Some(identity) = self.identity().filter(|_| !self.window.is_empty()) {
+            net.doubtful_ids.insert(identity, self.encoder.last_id());
+        }
+        self.window.abandon(end, cause, reporter(self.id, net));
+    }
+
+    /// What the broker deduplicates by.
+    fn identity(&self) -> Option<(String, String)> {
+        Some((self.stream.clone(), self.name.clone()?))
+    }
+
     fn declare(&mut self, now: Time, seat: Seat, net: &mut Network) {
         let Some(server) = net.server_of(self.member()) else { return };
         if self.encoder.batching() == Batching::Filtered
@@ -242,7 +254,8 @@ impl Producer {
     fn go_up(&mut self, now: Time, seat: Seat, last_id: Option<u64>, net: &mut Network) {
         if let Life::Opening(opened) = self.life {
             self.life = Life::Open;
-            self.encoder.continue_after(last_id);
+            let doubtful = self.identity().and_then(|key| net.doubtful_ids.get(&key).copied());
+            self.encoder.continue_after(last_id.max(doubtful));
             net.answer(opened, Ok(Answer::Number(last_id)));
         }
         (self.link, self.last_progress) = (Link::Up(seat), now);

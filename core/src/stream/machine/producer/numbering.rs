@@ -28,6 +28,10 @@ impl Numbering {
         Self { last_id, stretches: VecDeque::new(), strays: BTreeSet::new() }
     }
 
+    pub(super) fn last_id(&self) -> u64 {
+        self.last_id
+    }
+
     #[inline]
     pub(super) fn assign(&mut self, ticket: Ticket, chosen: Option<u64>) -> Result<u64> {
         let id = chosen.unwrap_or(self.last_id.saturating_add(1));

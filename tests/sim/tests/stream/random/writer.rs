@@ -53,10 +53,16 @@ impl Writer {
 
     /// Publishes to [`STREAM`], and returns once every send has its outcome.
     pub async fn run(self, stage: Stage, client: Client) -> Outcome<Sends> {
-        let producer = stage.persist(|| self.configure(client.producer(STREAM))).await?;
+        let open = || stage.persist(|| self.configure(client.producer(STREAM)));
+        let mut producer = open().await?;
         let mut sends = Sends::default();
         let sim = &stage.sim;
         self.each_message(sim, async |id, message| {
+            if one_in(sim, 20) {
+                // Its error would only repeat the failures that the sends will show.
+                _ = producer.close().await;
+                producer = open().await.expect("a producer opens once the faults are over");
+            }
             let sending = producer.send(&message);
             let sending = if self.kind == Kind::OwnIds { sending.id(id * 3) } else { sending };
             // A send that is given up while it waits for room must leave no trace.
