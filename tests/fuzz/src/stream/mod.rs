@@ -1,0 +1,7 @@
+//! Both ends of a session of Streams.
+
+mod broker;
+mod user;
+
+pub use broker::Broker;
+pub use user::User;
