@@ -94,7 +94,7 @@ pub struct Window {
     next_to_send_position: u64,
     /// No message from here on has ever been written.
     never_sent: u64,
-    /// The ticket after each unanswered batch.
+    /// The ticket after each batch whose last message has no outcome.
     batches: VecDeque<u64>,
     /// Every ticket below the second value was pushed by the time of the first.
     ages: VecDeque<(Time, u64)>,
@@ -314,6 +314,7 @@ impl Window {
     fn mark_settled(&mut self, tickets: Range<u64>) {
         let (start, end) = (self.index(tickets.start), self.index(tickets.end));
         if start > 0 {
+            self.batches.retain(|&end| !tickets.contains(&(end - 1)));
             return self.ends.range_mut(start..end).for_each(|end| *end |= SETTLED);
         }
         let count = end + self.ends_from(tickets.end).take_while(is_settled).count();

@@ -70,6 +70,18 @@ fn small_batches_wait_for_a_confirm_once_several_are_unanswered() {
 }
 
 #[test]
+fn one_late_confirm_does_not_hold_up_later_batches() {
+    let mut window = window_of(&["late"]);
+    send(&mut window, 99);
+    for ticket in 1..=2 * MAX_SMALL_BATCHES as u64 {
+        window.push(|out| out.put_slice(b"a"));
+        assert!(window.is_batch_due());
+        send(&mut window, 99);
+        confirm(&mut window, ticket..ticket + 1);
+    }
+}
+
+#[test]
 fn overdue_messages_fail_as_unknown_if_sent_and_as_not_sent_otherwise() {
     let at = |seconds| Time::ZERO + Duration::from_secs(seconds);
     let mut window = window_of(&["sent"]);
