@@ -1,7 +1,9 @@
 //! Sending and flushing, the same for every protocol's producer.
 
 use std::future::poll_fn;
+use std::mem;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -19,11 +21,16 @@ pub struct Sender<R: Router> {
     id: ProducerId,
     timeout: Duration,
     on_drop: fn(&mut Core<R>, Time, ProducerId),
+    /// Each send that waits for room holds a clone.
+    queue: Arc<()>,
 }
 
 /// The deadline of a send that found no room. It costs nothing until then.
 #[derive(Debug, Default)]
-pub struct RoomWait(Option<Sleep>);
+pub struct RoomWait {
+    waiting: Option<(Sleep, Arc<()>)>,
+    has_given_way: bool,
+}
 
 impl<R: Router> Sender<R> {
     /// Starts to track the sends of a producer that has made none yet.
@@ -34,7 +41,7 @@ impl<R: Router> Sender<R> {
         on_drop: fn(&mut Core<R>, Time, ProducerId),
     ) -> Self {
         handle.with(|core| core.ledgers.insert(id, Ledger::default()));
-        Self { handle, id, timeout, on_drop }
+        Self { handle, id, timeout, on_drop, queue: Arc::default() }
     }
 
     /// The client.
@@ -100,7 +107,7 @@ impl<R: Router> Sender<R> {
     }
 
     /// Waits for the outcome of every send so far, and reports the failures that nobody has seen.
-    pub fn flush(self: &std::sync::Arc<Self>) -> Operation<()> {
+    pub fn flush(self: &Arc<Self>) -> Operation<()> {
         let sender = self.clone();
         Operation::new(async move {
             let end = sender.handle.with(|core| ledger(core, sender.id).next_ticket());
@@ -125,6 +132,11 @@ impl<R: Router> Sender<R> {
         wait: &mut RoomWait,
         attempt: impl FnOnce(&mut R::Machine, &mut Ledger) -> Result<Option<T>>,
     ) -> Poll<Result<T>> {
+        // A task that sends flat out would otherwise take all the room, each time there is some.
+        if Arc::strong_count(&self.queue) > 1 && !mem::replace(&mut wait.has_given_way, true) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let attempted = self.handle.with(|core| {
             let ledger = core.ledgers.get_mut(&self.id).expect(LEDGER_OUTLIVES_SENDER);
             if !ledger.budget.spend() {
@@ -147,7 +159,9 @@ impl<R: Router> Sender<R> {
 
     #[cold]
     fn poll_deadline(&self, cx: &mut Context<'_>, wait: &mut RoomWait) -> Poll<Error> {
-        let sleep = wait.0.get_or_insert_with(|| self.handle.sleep(self.timeout));
+        let start = || (self.handle.sleep(self.timeout), self.queue.clone());
+        let (sleep, _) = wait.waiting.get_or_insert_with(start);
+        wait.has_given_way = true;
         ready!(Pin::new(sleep).poll(cx));
         let message = format!("no room for {:?}: the broker is not confirming", self.timeout);
         Poll::Ready(Error::new(ErrorKind::Timeout, message).with_fate(Fate::NotSent))
