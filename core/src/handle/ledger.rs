@@ -18,6 +18,8 @@ pub(super) struct Ledger {
     next_ticket: u64,
     spare: Option<Arc<Block>>,
     unreported: Arc<Mutex<Failures>>,
+    /// The latest failure that a flush reported, with the number of such reports.
+    report: Option<(Error, u64)>,
     /// Sends that wait for room, and flushes.
     pub(super) waiters: Waiters,
     pub(super) budget: Budget,
@@ -79,6 +81,21 @@ impl Ledger {
         let mut unreported = lock(&self.unreported);
         let next = Failures { round: unreported.round + 1, ..Failures::default() };
         std::mem::replace(&mut unreported, next)
+    }
+
+    /// How many flushes have failed.
+    pub(super) fn reports(&self) -> u64 {
+        self.report.as_ref().map_or(0, |&(_, count)| count)
+    }
+
+    /// The result of a flush that began after `earlier_reports`. What another flush has reported
+    /// since then may be about this one's sends, so it fails too.
+    pub(super) fn report(&mut self, earlier_reports: u64) -> Result<()> {
+        if let Err(error) = self.take_failures().into_result() {
+            self.report = Some((error, self.reports() + 1));
+        }
+        let latest = self.report.as_ref().filter(|&&(_, count)| count > earlier_reports);
+        latest.map_or(Ok(()), |(error, _)| Err(error.clone()))
     }
 
     #[cold]

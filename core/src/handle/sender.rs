@@ -110,12 +110,15 @@ impl<R: Router> Sender<R> {
     pub fn flush(self: &Arc<Self>) -> Operation<()> {
         let sender = self.clone();
         Operation::new(async move {
-            let end = sender.handle.with(|core| ledger(core, sender.id).next_ticket());
+            let (end, earlier_reports) = sender.handle.with(|core| {
+                let ledger = ledger(core, sender.id);
+                (ledger.next_ticket(), ledger.reports())
+            });
             poll_fn(|cx| {
                 sender.handle.with(|core| {
                     let ledger = ledger(core, sender.id);
                     if ledger.is_settled_below(end) {
-                        return Poll::Ready(ledger.take_failures().into_result());
+                        return Poll::Ready(ledger.report(earlier_reports));
                     }
                     ledger.waiters.register(cx.waker());
                     Poll::Pending

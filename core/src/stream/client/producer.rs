@@ -96,7 +96,9 @@ impl Producer {
 
     /// Waits until every message sent so far has its outcome.
     ///
-    /// It fails if any failed whose confirm has not shown that, and counts them.
+    /// It fails if any failed whose confirm has not shown that, and counts them. Flushes that wait
+    /// at the same time all fail, but a later one starts afresh, also on a clone. So tasks that
+    /// share a producer should await their own confirms.
     pub fn flush(&self) -> Operation<()> {
         self.sender.flush()
     }
