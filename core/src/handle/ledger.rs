@@ -78,9 +78,7 @@ impl Ledger {
 
     /// The failures since the last call that no confirm has shown to the application.
     pub(super) fn take_failures(&self) -> Failures {
-        let mut unreported = lock(&self.unreported);
-        let next = Failures { round: unreported.round + 1, ..Failures::default() };
-        std::mem::replace(&mut unreported, next)
+        Failures::take(&self.unreported)
     }
 
     /// How many flushes have failed.
@@ -107,6 +105,32 @@ impl Ledger {
         let block = reused.unwrap_or_else(|| Arc::new(Block::new(self.unreported.clone())));
         self.blocks.push_back(block.clone());
         block
+    }
+}
+
+/// The unreported failures of producers that were dropped, for the client's `close`.
+#[derive(Debug, Default)]
+pub(super) struct Orphans {
+    /// Those that a confirm, which is still held, may yet show.
+    watched: Vec<Arc<Mutex<Failures>>>,
+    unwatched: Failures,
+}
+
+impl Orphans {
+    pub(super) fn adopt(&mut self, Ledger { unreported, blocks, spare, .. }: Ledger) {
+        drop((blocks, spare));
+        if !lock(&unreported).causes.is_empty() {
+            self.watched.push(unreported);
+            for failures in self.watched.extract_if(.., |it| Arc::strong_count(it) == 1) {
+                self.unwatched.absorb(Failures::take(&failures));
+            }
+        }
+    }
+
+    pub(super) fn take_failures(&mut self) -> Failures {
+        let Self { watched, mut unwatched } = std::mem::take(self);
+        watched.iter().for_each(|failures| unwatched.absorb(Failures::take(failures)));
+        unwatched
     }
 }
 
@@ -145,6 +169,13 @@ impl Failures {
         let total = self.causes.iter().map(|(_, count)| count).sum();
         let first = self.causes.into_iter().find(|&(_, count)| count > 0);
         first.map_or(Ok(()), |(error, _)| Err(error.with_failed_sends(total)))
+    }
+
+    /// Starts a new round.
+    fn take(shared: &Mutex<Self>) -> Self {
+        let mut failures = lock(shared);
+        let next = Self { round: failures.round + 1, ..Self::default() };
+        std::mem::replace(&mut failures, next)
     }
 
     fn place_of(&self, error: &Error) -> Option<usize> {

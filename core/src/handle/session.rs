@@ -74,7 +74,7 @@ impl<R: Router> Handle<R> {
                         core.awaiting_stop.register(cx.waker());
                         return Poll::Pending;
                     }
-                    let mut failures = std::mem::take(&mut core.orphaned);
+                    let mut failures = core.orphans.take_failures();
                     core.ledgers
                         .values()
                         .for_each(|ledger| failures.absorb(ledger.take_failures()));

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 use std::{fmt, mem};
 
-use super::ledger::{Failures, Ledger};
+use super::ledger::{Ledger, Orphans};
 use super::sleep::Alarms;
 use super::state_changes::StateLog;
 use super::{Waiters, Wakes, lock};
@@ -36,8 +36,7 @@ pub struct Core<R: Router> {
     /// Tasks to wake once the lock is released.
     pub wakes: Wakes,
     pub(super) ledgers: BTreeMap<ProducerId, Ledger>,
-    /// The failures of producers that were dropped, for the client's `close` to report.
-    pub(super) orphaned: Failures,
+    pub(super) orphans: Orphans,
     pub(super) alarms: Alarms,
     pub(super) states: StateLog,
     pub(super) driver: DriverState,
@@ -82,7 +81,7 @@ impl<R: Router> Core<R> {
         if self.ledgers.get(&producer).is_some_and(Ledger::is_done)
             && let Some(ledger) = self.ledgers.remove(&producer)
         {
-            self.orphaned.absorb(ledger.take_failures());
+            self.orphans.adopt(ledger);
         }
     }
 
@@ -137,7 +136,7 @@ impl<R: Router> Shared<R> {
             router,
             wakes: Wakes::default(),
             ledgers: BTreeMap::new(),
-            orphaned: Failures::default(),
+            orphans: Orphans::default(),
             alarms: Alarms::default(),
             states: StateLog::default(),
             driver: DriverState::Running,
