@@ -55,7 +55,7 @@ impl<R: Router> Handle<R> {
 
     /// The changes of state from now on.
     pub fn state_changes(&self) -> StateChanges {
-        StateChanges::new(self.shared.clone(), self.with(|core| core.states.end_position()))
+        StateChanges::new(self.shared.clone(), self.with(|core| core.states.watch()))
     }
 
     /// The client's counters.

@@ -1,14 +1,14 @@
 //! Watching a client's state.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use futures_core::Stream;
 
-use super::{Next, Router, Shared, Waiters, Wakes};
+use super::{Next, Router, Shared, Wakes};
 use crate::StateChange;
 
 const KEPT_CHANGES: usize = 4096;
@@ -18,12 +18,18 @@ const KEPT_CHANGES: usize = 4096;
 /// It does not keep the client open. A reader more than 4,096 changes behind misses the oldest.
 pub struct StateChanges {
     keeper: Arc<dyn StateKeeper>,
+    watcher: Watcher,
+}
+
+#[derive(Debug)]
+pub(super) struct Watcher {
+    id: u64,
     position: u64,
 }
 
 impl StateChanges {
-    pub(super) fn new(keeper: Arc<dyn StateKeeper>, position: u64) -> Self {
-        Self { keeper, position }
+    pub(super) fn new(keeper: Arc<dyn StateKeeper>, watcher: Watcher) -> Self {
+        Self { keeper, watcher }
     }
 
     /// The next change, or `None` once the client has ended. Cancel-safe.
@@ -37,8 +43,15 @@ impl Stream for StateChanges {
     type Item = StateChange;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<StateChange>> {
-        let Self { keeper, position } = &mut *self;
-        keeper.poll_change(cx, position)
+        let Self { keeper, watcher } = &mut *self;
+        keeper.poll_change(cx, watcher)
+    }
+}
+
+// The next change may never come, and until then a waker would keep its task in memory.
+impl Drop for StateChanges {
+    fn drop(&mut self) {
+        self.keeper.forget(&self.watcher);
     }
 }
 
@@ -50,23 +63,34 @@ impl fmt::Debug for StateChanges {
 
 /// Hides the protocol from [`StateChanges`].
 pub(super) trait StateKeeper: Send + Sync {
-    fn poll_change(&self, cx: &mut Context<'_>, position: &mut u64) -> Poll<Option<StateChange>>;
+    fn poll_change(&self, cx: &mut Context<'_>, watcher: &mut Watcher)
+    -> Poll<Option<StateChange>>;
+    fn forget(&self, watcher: &Watcher);
 }
 
 impl<R: Router> StateKeeper for Shared<R> {
-    fn poll_change(&self, cx: &mut Context<'_>, position: &mut u64) -> Poll<Option<StateChange>> {
+    fn poll_change(
+        &self,
+        cx: &mut Context<'_>,
+        watcher: &mut Watcher,
+    ) -> Poll<Option<StateChange>> {
+        let Watcher { id, position } = watcher;
         let polled = self.with(|core| {
             let log = &mut core.states;
             *position = log.dropped.max(*position);
             let change = log.changes.get((*position - log.dropped) as usize);
             if change.is_none() && !log.has_ended {
-                log.watchers.register(cx.waker());
+                log.wakers.insert(*id, cx.waker().clone());
                 return Poll::Pending;
             }
             Poll::Ready(change.cloned())
         });
         *position += u64::from(matches!(polled, Poll::Ready(Some(_))));
         polled
+    }
+
+    fn forget(&self, watcher: &Watcher) {
+        self.with(|core| core.states.wakers.remove(&watcher.id));
     }
 }
 
@@ -75,7 +99,8 @@ impl<R: Router> StateKeeper for Shared<R> {
 pub(super) struct StateLog {
     changes: VecDeque<StateChange>,
     dropped: u64,
-    watchers: Waiters,
+    wakers: BTreeMap<u64, Waker>,
+    last_watcher: u64,
     has_ended: bool,
 }
 
@@ -88,15 +113,21 @@ impl StateLog {
             self.dropped += 1;
         }
         self.changes.push_back(change);
-        self.watchers.notify(wakes);
+        self.notify(wakes);
     }
 
     pub(super) fn end(&mut self, wakes: &mut Wakes) {
         self.has_ended = true;
-        self.watchers.notify(wakes);
+        self.notify(wakes);
     }
 
-    pub(super) fn end_position(&self) -> u64 {
-        self.dropped + self.changes.len() as u64
+    /// A watcher of the changes from now on.
+    pub(super) fn watch(&mut self) -> Watcher {
+        self.last_watcher += 1;
+        Watcher { id: self.last_watcher, position: self.dropped + self.changes.len() as u64 }
+    }
+
+    fn notify(&mut self, wakes: &mut Wakes) {
+        std::mem::take(&mut self.wakers).into_values().for_each(|waker| wakes.add(waker));
     }
 }
