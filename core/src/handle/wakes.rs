@@ -1,5 +1,6 @@
 //! Wakers, gathered under a lock and woken after it.
 
+use std::fmt::Debug;
 use std::task::Waker;
 
 /// Tasks to wake once the lock is released.
@@ -8,10 +9,15 @@ pub struct Wakes {
     /// Most steps wake one task, which then costs no allocation.
     first: Option<Waker>,
     rest: Vec<Waker>,
+    to_drop: Vec<Box<dyn Leftover>>,
     /// A subscriber is the application's code, so it too runs after the lock.
     #[cfg(feature = "tracing")]
     to_trace: Vec<crate::StateChange>,
 }
+
+trait Leftover: Debug + Send {}
+
+impl<T: Debug + Send> Leftover for T {}
 
 impl Wakes {
     /// Adds a task, if there is one.
@@ -21,6 +27,11 @@ impl Wakes {
             (Some(first), Some(waker)) if !first.will_wake(&waker) => self.rest.push(waker),
             _ => {}
         }
+    }
+
+    /// Drops something of the application's after the lock, since it may own a handle.
+    pub fn drop_later(&mut self, leftover: impl Debug + Send + 'static) {
+        self.to_drop.push(Box::new(leftover));
     }
 
     #[cfg(feature = "tracing")]
@@ -34,7 +45,7 @@ impl Wakes {
         if !self.to_trace.is_empty() {
             return false;
         }
-        self.first.is_none()
+        self.first.is_none() && self.to_drop.is_empty()
     }
 
     pub(super) fn wake(self) {

@@ -46,6 +46,7 @@ impl Router for StreamRouter {
                 router.is_secret_wanted = true;
                 wakes.add(router.token_fetcher.take());
             }
+            Event::Released(filter) => wakes.drop_later(filter),
             Event::Settled(producer, settled) => core.settle(producer, settled),
             Event::State(change) => core.announce(change),
         }

@@ -2,6 +2,7 @@
 
 use super::Answer;
 use crate::machine::{ConsumerId, ProducerId, RequestId};
+use crate::stream::Filter;
 use crate::window::Settled;
 use crate::{Result, StateChange};
 
@@ -21,4 +22,7 @@ pub enum Event {
     State(StateChange),
     /// It is time for [`update_secret`](super::ClientMachine::update_secret).
     SecretWanted,
+    /// The filter of a consumer that has closed. Its closure is the application's, so it is handed
+    /// back to be dropped outside of any lock.
+    Released(Filter),
 }

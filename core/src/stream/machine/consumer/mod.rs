@@ -371,6 +371,9 @@ impl Consumer {
         if let Life::Closing(requests) = std::mem::replace(&mut self.life, Life::Closed) {
             let answer = stored.map(|()| Answer::Done);
             requests.into_iter().for_each(|request| net.answer(request, answer.clone()));
+            if let Some(filter) = self.options.filter.take() {
+                net.output.emit(Event::Released(filter));
+            }
         }
     }
 
