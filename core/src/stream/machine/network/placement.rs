@@ -68,6 +68,10 @@ impl Network {
         self.locate(now, member);
     }
 
+    pub(crate) fn has_joined(&self, member: Member) -> bool {
+        self.placements.contains_key(&member)
+    }
+
     /// Sends a request from the member's seat. Success is a notice, and failure a retry.
     pub(crate) fn request_from_seat(&mut self, now: Time, member: Member, request: Request) {
         if let Some(seat) = self.seat_of(member) {

@@ -99,7 +99,7 @@ impl Producer {
     }
 
     pub(super) fn start(&mut self, now: Time, net: &mut Network) {
-        if matches!(self.life, Life::Opening(_)) {
+        if matches!(self.life, Life::Opening(_)) && !net.has_joined(self.member()) {
             net.join(
                 now,
                 self.member(),
