@@ -249,9 +249,6 @@ impl Consumer {
             group.tell(&self.reading.stream, false, None);
         }
         group.role = Role::Standby;
-        if matches!(self.link, Link::Down) {
-            group.owed.clear();
-        }
         self.discard_unread();
         self.tracker.revoke();
         self.position.rewind();

@@ -352,6 +352,8 @@ impl Consumer {
     }
 
     fn go_down(&mut self, net: &mut Network) {
+        // The connection may live on, and the broker drops it over any update without a reply.
+        self.answer_owed(None, net);
         self.link = Link::Down;
         self.credit.forget_granted();
         self.lose_role(net);
