@@ -127,6 +127,7 @@ impl Network {
             _ if !self.config.recovery => true,
             // A group can refuse a member for as long as one that disagrees is in it.
             _ if cause.is_retryable() || cause.detail() == Some(&Code::PRECONDITION_FAILED) => {
+                placement.refused_since = None;
                 false
             }
             // A node that is starting or stopping refuses for a moment what it otherwise allows.
