@@ -11,7 +11,7 @@ use crate::machine::{ConnId, ConsumerId, RequestId};
 use crate::stream::config::{Addressing, Config};
 use crate::stream::machine::consumer::Purpose;
 use crate::stream::machine::{Answer, Event, Topology};
-use crate::stream::wire::{ClientFrame, Request, Response};
+use crate::stream::wire::{ClientFrame, Code, Request, Response};
 use crate::stream::{Feature, ServerInfo};
 use crate::time::Time;
 use crate::{Endpoint, Error, ErrorKind, Result, State, Subject};
@@ -52,6 +52,8 @@ struct Ask {
     asker: Asker,
     deadline: Time,
     is_sent: bool,
+    /// Metadata has just shown that the stream has a leader.
+    has_seen_leader: bool,
     failures: u32,
     last_error: Option<Error>,
 }
@@ -163,7 +165,15 @@ impl Network {
     pub(super) fn queue_ask(&mut self, now: Time, question: Question, asker: Asker) -> AskId {
         self.locator.last_ask += 1;
         let (id, deadline) = (AskId(self.locator.last_ask), now + self.config.request_timeout);
-        let ask = Ask { question, asker, deadline, is_sent: false, failures: 0, last_error: None };
+        let ask = Ask {
+            question,
+            asker,
+            deadline,
+            is_sent: false,
+            has_seen_leader: false,
+            failures: 0,
+            last_error: None,
+        };
         self.locator.asks.insert(id, ask);
         id
     }
@@ -180,12 +190,19 @@ impl Network {
             Link::Dormant | Link::Resting | Link::Dialing(_) => return,
         };
         ask.is_sent = true;
+        let has_seen_leader = std::mem::take(&mut ask.has_seen_leader);
         let (question, peer) = (ask.question.clone(), &self.peers[&conn]);
         if matches!(question, Question::Secret) && peer.secret_version == self.secrets.version {
             return self.conclude(now, id, Ok(Answer::Done));
         }
         let request =
             question.check_support(peer.connection.server()).and_then(|()| match question {
+                // Without a leader this query crashes the connection, and all requests on it.
+                Question::Request(Request::QueryPublisherSequence { stream, .. })
+                    if !has_seen_leader =>
+                {
+                    Ok(Request::Metadata { streams: vec![stream] })
+                }
                 Question::Request(request) => Ok(request),
                 Question::Secret => self.config.login.request(),
                 Question::Store { reference, stream, offset } => {
@@ -244,6 +261,16 @@ impl Network {
                 }
                 _ => Ok(answer),
             });
+        let asks_sequence =
+            matches!(ask.question, Question::Request(Request::QueryPublisherSequence { .. }));
+        let answer = match answer {
+            Ok(Answer::Topology(Topology { leader: Some(_), .. })) if asks_sequence => {
+                (ask.is_sent, ask.has_seen_leader) = (false, true);
+                return self.put_ask(now, id);
+            }
+            Ok(Answer::Topology(_)) if asks_sequence => Err(Code::STREAM_NOT_AVAILABLE.into()),
+            answer => answer,
+        };
         match answer {
             // A placement has a back-off of its own.
             Err(error) if error.is_retryable() && !matches!(ask.asker, Asker::Placement(_)) => {
