@@ -10,6 +10,7 @@ pub(super) struct Position {
     anchor: Option<Option<u64>>,
     /// The offsets received since the start.
     received: Option<std::ops::Range<u64>>,
+    /// A chunk by which to recognise the stream.
     latest: Option<ChunkHeader>,
 }
 
@@ -35,21 +36,21 @@ impl Position {
 
     /// For a first subscription.
     pub(super) fn start(&self) -> Offset {
-        self.start
+        overlapping(self.start)
     }
 
     /// For any later one.
     pub(super) fn resumption(&self) -> Offset {
         match (&self.received, self.anchor) {
-            (Some(received), _) => Offset::At(received.end),
+            (Some(received), _) => overlapping(Offset::At(received.end)),
             (None, Some(last_chunk)) => last_chunk.map_or(Offset::First, Offset::At),
-            (None, None) => self.start,
+            (None, None) => self.start(),
         }
     }
 
     /// The first offset in a chunk that is new, if any is.
     pub(super) fn first_wanted(
-        &self,
+        &mut self,
         chunk: &ChunkHeader,
         max_inflated_bytes: usize,
     ) -> Result<Option<u64>> {
@@ -65,25 +66,39 @@ impl Position {
             (None, Offset::Next, Some(Some(last))) if chunk.first_offset <= last => u64::MAX,
             _ => 0,
         };
-        if floor < chunk.end_offset() && chunk.records > 0 {
-            return Ok(Some(floor.max(chunk.first_offset)));
+        if is_of_another_stream(chunk, self.latest.get_or_insert(*chunk), floor) {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                "the stream was deleted and created again",
+            ));
         }
-        // A replica that lags sends old offsets too, but with their old times.
-        let is_reborn = self.latest.is_some_and(|latest| {
-            chunk.first_offset <= latest.first_offset
-                && chunk.epoch <= latest.epoch
-                && chunk.timestamp_ms > latest.timestamp_ms
-        });
-        match is_reborn {
-            true => {
-                Err(Error::new(ErrorKind::NotFound, "the stream was deleted and created again"))
-            }
-            false => Ok(None),
-        }
+        Ok(Some(floor.max(chunk.first_offset)).filter(|&first| first < chunk.end_offset()))
     }
 
     pub(super) fn advance(&mut self, chunk: &ChunkHeader, first_wanted: u64) {
         self.received.get_or_insert(first_wanted..first_wanted).end = chunk.end_offset();
         self.latest = Some(*chunk);
+    }
+}
+
+/// Starts one message early, so that the chunk that holds it shows which stream this is.
+fn overlapping(start: Offset) -> Offset {
+    match start {
+        Offset::At(offset) => Offset::At(offset.saturating_sub(1)),
+        other => other,
+    }
+}
+
+fn is_of_another_stream(chunk: &ChunkHeader, known: &ChunkHeader, floor: u64) -> bool {
+    let identity = |it: &ChunkHeader| (it.first_offset, it.records, it.timestamp_ms);
+    if chunk.first_offset >= known.end_offset() {
+        false
+    } else if chunk.end_offset() > known.first_offset {
+        identity(chunk) != identity(known)
+    } else {
+        // A replica that lags also sends less than was asked for, but with older times.
+        chunk.end_offset() < floor
+            && chunk.epoch <= known.epoch
+            && chunk.timestamp_ms > known.timestamp_ms
     }
 }
