@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::inbox::Inbox;
+use super::inbox::{Inbox, OVERHEAD_BYTES};
 use crate::stream::{CreditPolicy, FlowControl};
 
 const MAX_WINDOW: u64 = i16::MAX as u64;
@@ -94,7 +94,8 @@ impl Credit {
         }
         // No more than the hard bound has room for, if chunks stay as they are; but always one.
         let room = self.flow.max_buffered_bytes.saturating_sub(inbox.bytes()) as u64;
-        let fitting = self.average_bytes.map_or(u64::MAX, |average| room / average);
+        let fitting =
+            self.average_bytes.map_or(u64::MAX, |average| room / (average + OVERHEAD_BYTES as u64));
         let fitting = fitting.max(u64::from(inbox.chunks() == 0)).saturating_sub(self.granted);
         let credit = match self.flow.policy {
             CreditPolicy::Adaptive => {

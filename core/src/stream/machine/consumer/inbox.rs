@@ -7,7 +7,7 @@ use bytes::Bytes;
 use crate::stream::wire::StoredChunk;
 
 /// What a chunk costs besides its entries: its frame's header and its place in the queue.
-const OVERHEAD_BYTES: usize = 160;
+pub(super) const OVERHEAD_BYTES: usize = 160;
 /// With more than this waiting, the application is falling behind.
 const BACKLOG_CHUNKS: usize = 4;
 
