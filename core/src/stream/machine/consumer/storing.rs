@@ -36,7 +36,9 @@ impl Consumer {
     ) -> Option<Arc<Progress>> {
         match self.automatic_tracking() {
             Some((every_messages, interval)) if self.is_live() => {
-                if self.storing.taken_since_store >= every_messages {
+                if self.storing.taken_since_store >= every_messages && !self.storing.is_under_way {
+                    // Also if nothing is done yet: looking costs a pass over all that is held.
+                    self.storing.taken_since_store = 0;
                     self.store(now, net);
                 }
                 self.storing.taken_since_store += offsets.end - offsets.start;
