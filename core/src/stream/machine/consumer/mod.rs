@@ -205,6 +205,7 @@ impl Consumer {
             return false;
         }
         self.tracker.forget_last();
+        self.position.forget_latest();
         self.discard_unread();
         if self.group.is_none() {
             self.position.restart(Offset::At(first));
@@ -328,6 +329,7 @@ impl Consumer {
         {
             return net.retry(now, self.member(), error);
         }
+        self.position.set_landmark();
         (self.link, self.subscribed_at) = (Link::Subscribing(seat), self.position.clone());
         let is_first = matches!(self.life, Life::Opening { .. }) && self.group.is_none();
         let subscribe = Request::Subscribe {

@@ -10,13 +10,14 @@ pub(super) struct Position {
     anchor: Option<Option<u64>>,
     /// The offsets received since the start.
     received: Option<std::ops::Range<u64>>,
-    /// A chunk by which to recognise the stream.
     latest: Option<ChunkHeader>,
+    /// The latest chunk of an earlier subscription, by which to recognise the stream.
+    landmark: Option<ChunkHeader>,
 }
 
 impl Position {
     pub(super) fn new(start: Offset) -> Self {
-        Self { start, anchor: None, received: None, latest: None }
+        Self { start, anchor: None, received: None, latest: None, landmark: None }
     }
 
     pub(super) fn anchor(&mut self, last_chunk: Option<u64>) {
@@ -24,7 +25,17 @@ impl Position {
     }
 
     pub(super) fn restart(&mut self, start: Offset) {
-        *self = Self { latest: self.latest, ..Self::new(start) };
+        *self = Self { latest: self.latest, landmark: self.landmark, ..Self::new(start) };
+    }
+
+    /// A new subscription may be to another stream of the same name.
+    pub(super) fn set_landmark(&mut self) {
+        self.landmark = self.latest;
+    }
+
+    /// After a corrupt chunk, whose header may be wrong too.
+    pub(super) fn forget_latest(&mut self) {
+        self.latest = None;
     }
 
     /// Goes back to the first message that was received, or would have been.
@@ -66,7 +77,8 @@ impl Position {
             (None, Offset::Next, Some(Some(last))) if chunk.first_offset <= last => u64::MAX,
             _ => 0,
         };
-        if is_of_another_stream(chunk, self.latest.get_or_insert(*chunk), floor) {
+        self.latest.get_or_insert(*chunk);
+        if self.landmark.is_some_and(|known| is_of_another_stream(chunk, &known, floor)) {
             return Err(Error::new(
                 ErrorKind::NotFound,
                 "the stream was deleted and created again",
