@@ -1,0 +1,92 @@
+//! Handles that several tasks use at once, or that hold one another.
+
+use std::cell::Cell;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
+
+use futures_lite::future::zip;
+use tickmq_core::stream::Filter;
+use tickmq_core::{Fate, SendLimits};
+use tickmq_sim::stream::Cluster;
+use tickmq_sim::{Fault, check, simulate};
+
+use crate::fixtures::{SECOND, STREAM, connect};
+
+#[test]
+fn a_waiting_send_gets_its_turn_beside_a_task_that_sends_flat_out() {
+    simulate(0..3, async |sim| {
+        let (_broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let limits = SendLimits { max_messages: 10, timeout: SECOND, ..SendLimits::default() };
+        let producer = client.producer(STREAM).limits(limits).await?;
+        let is_over = Cell::new(false);
+        let flood = async { while !is_over.get() && producer.send("flood").await.is_ok() {} };
+        let modest = async {
+            let sent = producer.send("modest").await;
+            is_over.set(true);
+            sent
+        };
+        zip(flood, modest).await.1?.await?;
+        Ok(())
+    });
+}
+
+#[test]
+fn flushes_that_wait_together_all_report_the_failure() {
+    simulate(0..3, async |sim| {
+        let (broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let producer = client.producer(STREAM).await?;
+        broker.inject(Fault::Crash(0));
+        producer.send("lost").await?;
+
+        let (first, second) = zip(producer.flush(), producer.clone().flush()).await;
+        assert_eq!((first.unwrap_err().failed_sends(), second.unwrap_err().failed_sends()), (1, 1));
+        Ok(producer.flush().await?)
+    });
+}
+
+#[test]
+fn a_dropped_watcher_of_the_state_does_not_keep_its_task_in_memory() {
+    struct Task;
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {}
+    }
+    simulate(0..1, async |sim| {
+        let (_broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let (task, mut changes) = (Arc::new(Task), client.state_changes());
+        let polled =
+            pin!(changes.next()).poll(&mut Context::from_waker(&Waker::from(task.clone())));
+        assert!(polled.is_pending());
+        drop(changes);
+        assert_eq!(Arc::strong_count(&task), 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_filter_may_own_a_producer_of_the_same_client() {
+    simulate(0..3, async |sim| {
+        let (broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let producer = client.producer(STREAM).await?;
+        let filter = Filter::new(["emea"], move |_| producer.stream() == STREAM);
+        client.consumer(STREAM).filter(filter).await?.close().await?;
+
+        let is_gone = || broker.with(|cluster, _| cluster.publishers(STREAM).is_empty());
+        Ok(check::eventually(&sim, "the producer's close", SECOND, is_gone).await?)
+    });
+}
+
+#[test]
+fn a_failure_that_was_seen_after_its_producer_was_dropped_is_not_reported_again() {
+    simulate(0..3, async |sim| {
+        let (broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let producer = client.producer(STREAM).await?;
+        broker.inject(Fault::Freeze(0));
+        let (seen, _unseen) = (producer.send("one").await?, producer.send("two").await?);
+        drop(producer);
+
+        assert_eq!(seen.await.unwrap_err().fate(), Some(Fate::Unknown));
+        assert_eq!(client.close().await.unwrap_err().failed_sends(), 1);
+        Ok(())
+    });
+}
