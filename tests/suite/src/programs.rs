@@ -71,12 +71,16 @@ impl Running {
         self.child.stdin.take().expect("standard input is taken only once")
     }
 
+    /// Whether it has yet to exit.
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().expect("an exit status").is_none()
+    }
+
     /// Blocks until its standard output so far satisfies `condition`.
     #[track_caller]
     pub fn wait_for_output(&mut self, condition: impl Fn(&[u8]) -> bool) {
         wait_until(&format!("{} prints what is expected", self.name), || {
-            let has_exited = self.child.try_wait().expect("an exit status").is_some();
-            let is_final = has_exited && self.stdout.is_complete() && self.stderr.is_complete();
+            let is_final = self.stdout.is_complete() && self.stderr.is_complete();
             let is_met = condition(&self.stdout.bytes.lock().unwrap());
             assert!(is_met || !is_final, "{} exited early: {}", self.name, self.stderr.text());
             is_met

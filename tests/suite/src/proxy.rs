@@ -51,12 +51,18 @@ type Rewrite = Box<dyn FnMut(&mut Vec<u8>) + Send>;
 impl Proxy {
     /// Starts a proxy in front of the loopback port `target`.
     pub fn to(target: u16) -> Self {
+        Self::round_robin([target])
+    }
+
+    /// Starts a load balancer, which gives each connection to the next of `targets`.
+    pub fn round_robin<const N: usize>(targets: [u16; N]) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("a loopback port");
         let port = listener.local_addr().expect("a bound socket").port();
         let shared = Arc::new(Shared::default());
         let proxy = Self { port, shared: Arc::clone(&shared) };
         thread::spawn(move || {
-            for client in listener.incoming().flatten().take_while(|_| !shared.state().is_dropped) {
+            let clients = listener.incoming().flatten().take_while(|_| !shared.state().is_dropped);
+            for (client, target) in clients.zip(targets.into_iter().cycle()) {
                 shared.admit(client, target);
             }
         });
