@@ -77,11 +77,11 @@ impl Producer {
     /// # Cancel safety
     ///
     /// If the future is dropped while it waits for room, the first messages may have been sent.
-    pub fn send_batch<'a>(
+    pub fn send_batch<'a, 'm: 'a>(
         &'a self,
-        messages: impl IntoIterator<Item: Into<Message<'a>>>,
+        messages: impl IntoIterator<Item: Into<Message<'m>>>,
     ) -> SendBatch<'a> {
-        let messages: Vec<Message<'a>> = messages.into_iter().map(Into::into).collect();
+        let messages: Vec<Message<'m>> = messages.into_iter().map(Into::into).collect();
         let filter_values = self.filter.as_ref().map_or_else(Vec::new, |filter| {
             messages.iter().map(|message| filter.value_of(message).map(Cow::into_owned)).collect()
         });
