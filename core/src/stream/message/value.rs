@@ -249,7 +249,8 @@ impl<'a> Value<'a> {
             Self::Ulong(0) => return out.push(0x44),
             Self::Uint(small @ ..=255) => [0x52, small as u8],
             Self::Ulong(small @ ..=255) => [SMALL_ULONG, small as u8],
-            Self::Int(small @ -128..=127) => [0x54, small as u8],
+            // rabbitmq-stream-client reads this form as unsigned, so a negative goes in full.
+            Self::Int(small @ 0..=127) => [0x54, small as u8],
             Self::Long(small @ -128..=127) => [0x55, small as u8],
             _ => return self.encode_in_full(false, out),
         };
