@@ -35,12 +35,8 @@ impl Consumer {
         net: &mut Network,
     ) -> Option<Arc<Progress>> {
         match self.automatic_tracking() {
-            Some((every_messages, interval)) if self.is_live() => {
-                if self.storing.taken_since_store >= every_messages && !self.storing.is_under_way {
-                    // Also if nothing is done yet: looking costs a pass over all that is held.
-                    self.storing.taken_since_store = 0;
-                    self.store(now, net);
-                }
+            Some((_, interval)) if self.is_live() => {
+                self.store_if_batch_is_full(now, net);
                 self.storing.taken_since_store += offsets.end - offsets.start;
                 net.timers.set_no_later(self.timer(ConsumerTimer::Store), now + interval);
             }
@@ -81,7 +77,12 @@ impl Consumer {
             self.storing.stored = Some(offset);
         }
         if !matches!(self.life, Life::Closing(_)) {
-            return self.handover_stored(now, result.is_ok(), net);
+            self.handover_stored(now, result.is_ok(), net);
+            // The next batch may have filled while this store was under way.
+            if result.is_ok() {
+                self.store_if_batch_is_full(now, net);
+            }
+            return;
         }
         if result.is_err() || !self.store(now, net) {
             self.finish_closing(
@@ -100,6 +101,15 @@ impl Consumer {
                 Some((every_messages, interval.max(SHORTEST)))
             }
             _ => None,
+        }
+    }
+
+    fn store_if_batch_is_full(&mut self, now: Time, net: &mut Network) {
+        let Some((every_messages, _)) = self.automatic_tracking() else { return };
+        if self.storing.taken_since_store >= every_messages && !self.storing.is_under_way {
+            // Also if nothing is done yet: looking costs a pass over all that is held.
+            self.storing.taken_since_store = 0;
+            self.store(now, net);
         }
     }
 
