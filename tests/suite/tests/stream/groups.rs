@@ -81,11 +81,7 @@ async fn the_application_may_answer_an_activation_with_any_offset_type(
         let mut consumer = builder.await?;
         if first == 5 {
             // The handler runs inside `next`, and nothing tells when the broker has its answer.
-            while consumer
-                .next_timeout(MOMENT)
-                .await
-                .is_some_and(|next| next.is_err())
-            {
+            while consumer.next_timeout(MOMENT).await.is_some_and(|next| next.is_err()) {
                 it.publish([5]).await?;
             }
             it.publish([5]).await?;

@@ -91,10 +91,7 @@ async fn a_raw_connection_yields_heartbeats_and_the_brokers_close(
     proxy.hold(Flow::ToBroker);
     proxy.rewrite(Flow::ToClient, move |bytes| *bytes = close.to_vec());
     assert_eq!(pushed(&mut raw).await?, farewell);
-    assert_mentions(
-        raw.next().await.expect("a last error").unwrap_err(),
-        "going down",
-    );
+    assert_mentions(raw.next().await.expect("a last error").unwrap_err(), "going down");
     assert!(raw.next().await.is_none());
     Ok(())
 }

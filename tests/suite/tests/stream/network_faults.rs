@@ -8,7 +8,9 @@ use tickmq_core::{Endpoint, Fate, State, Subject};
 use tickmq_suite::{Flow, Outcome, Proxy, Runtime, free_port, scenarios};
 
 use crate::brokers::Broker;
-use crate::fixture::{Fixture, assert_mentions, change_to, expect, expect_silence, fails, next, send};
+use crate::fixture::{
+    Fixture, assert_mentions, change_to, expect, expect_silence, fails, next, send,
+};
 
 scenarios!([model, rabbitmq]:
     a_cut_is_repaired_with_nothing_lost_and_the_application_sees_it,
