@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use tickmq_core::bytes::Buf;
 use tickmq_core::link::Link;
 use tickmq_core::machine::{Action, ConnId, Input, Machine};
-use tickmq_core::stream::{ClientMachine, Command, Config, Event, Item, Label};
+use tickmq_core::stream::{ClientMachine, Command, Config, Event, Item, Label, Message};
 use tickmq_core::time::Time;
 use tickmq_core::{Endpoint, Error, ErrorKind, Result};
 
@@ -36,7 +36,7 @@ fn main() -> Result<()> {
     run.until_answered()?;
 
     let permit = run.machine.reserve(producer)?.expect("an empty window has room");
-    permit.publish("hello, core".into(), Label::default())?;
+    permit.publish(&Message::new("hello, core"), Label::default())?;
     loop {
         match run.next_event() {
             Some(Event::Settled(_, settled)) => break settled.outcome?,
