@@ -214,8 +214,9 @@ impl<T> Connection<T> {
     pub(super) fn tick(&mut self, now: Time) -> Result<Option<Incoming<T>>> {
         if !self.is_open() {
             if self.deadline().is_some_and(|deadline| deadline <= now) {
+                let port = if self.tls.is_some() { "TLS stream port" } else { "stream port" };
                 let message =
-                    "no handshake in time: the broker is down, or this is not its stream port";
+                    format!("no handshake in time: the broker is down, or this is not its {port}");
                 return Err(self.explain(Error::new(ErrorKind::Timeout, message)));
             }
             return Ok(None);

@@ -12,7 +12,7 @@ use tickmq_suite::rabbitmq::token;
 use tickmq_suite::{Outcome, Runtime, scenarios, unique};
 
 use crate::brokers::Broker;
-use crate::fixture::{Fixture, assert_mentions, expect, fails, padded, send};
+use crate::fixture::{Fixture, MOMENT, assert_mentions, expect, fails, padded, send};
 
 scenarios!([rabbitmq]:
     messages_cross_tls_with_an_authority_of_our_own,
@@ -52,7 +52,8 @@ async fn a_broker_that_cannot_be_verified_is_refused(rt: Runtime, broker: Broker
     ] {
         assert_mentions(fails(ErrorKind::Tls, rt.connect(secured(&broker, tls)).await), cause);
     }
-    assert_mentions(rt.connect(broker.config().tls(trusting)).await.unwrap_err(), "TLS");
+    let plain_port = broker.config().tls(trusting).connect_timeout(MOMENT);
+    assert_mentions(rt.connect(plain_port).await.unwrap_err(), "TLS");
     Ok(())
 }
 
