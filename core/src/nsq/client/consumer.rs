@@ -192,7 +192,7 @@ impl ConsumerControl {
         self.handle.with_now(|core, now| core.machine.add_source(now, self.id, source));
     }
 
-    /// Stops asking an nsqlookupd, or leaves an nsqd and requeues what is held from there. That
+    /// Stops asking an nsqlookupd, or leaves an nsqd once its messages here are settled. That
     /// nsqd is then left alone even when it is listed, until it is added again.
     pub fn remove_source(&self, source: Source) {
         self.handle.with_now(|core, now| core.machine.remove_source(now, self.id, source));

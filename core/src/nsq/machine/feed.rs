@@ -131,11 +131,27 @@ impl Feed {
         self.set_timer(cx, Chore::Touch, now + period);
     }
 
-    /// Stops deliveries and gives every message back, since a disconnect requeues nothing.
-    pub(super) fn start_drain(&mut self, cx: &mut Context, now: Time) {
-        self.drain = Some(Drain { has_unproven_commands: true, has_sent_cls: false });
+    /// Stops deliveries, and drains once the messages held are settled or have timed out.
+    pub(super) fn retire(&mut self, cx: &mut Context, now: Time) {
         self.resume(cx, now);
         self.set_rdy(cx, 0);
+        self.set_timer(cx, Chore::Drain, now + self.message_timeout);
+        self.drain_if_settled(cx);
+    }
+
+    /// Call it on a retired connection only.
+    pub(super) fn drain_if_settled(&mut self, cx: &mut Context) {
+        if self.drain.is_none() && self.held.len() == 0 {
+            self.set_timer(cx, Chore::Drain, Time::ZERO);
+        }
+    }
+
+    /// Gives every message of a retired connection back, since a disconnect requeues nothing.
+    pub(super) fn start_drain(&mut self, cx: &mut Context, now: Time) {
+        if self.drain.is_some() {
+            return;
+        }
+        self.drain = Some(Drain { has_unproven_commands: true, has_sent_cls: false });
         for entry in std::mem::take(&mut self.held).iter_mut() {
             self.give_back(cx, entry.id);
         }
@@ -153,8 +169,11 @@ impl Feed {
     }
 
     /// Whether the drain is over. If not, it asks nsqd for proof of the commands so far.
-    pub(super) fn on_drain_timer(&mut self, cx: &mut Context) -> bool {
-        let Some(drain) = &mut self.drain else { return false };
+    pub(super) fn on_drain_timer(&mut self, cx: &mut Context, now: Time) -> bool {
+        let Some(drain) = &mut self.drain else {
+            self.start_drain(cx, now);
+            return false;
+        };
         if !std::mem::take(&mut drain.has_unproven_commands) {
             return true;
         }

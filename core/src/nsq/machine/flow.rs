@@ -67,11 +67,16 @@ impl Flow {
         Some(feed)
     }
 
-    /// Drains a connection that is subscribed, and drops one that is not yet.
+    /// Retires a connection that is subscribed, and drops one that is not yet.
     pub(super) fn leave(&mut self, cx: &mut Context, now: Time, conn: ConnId) {
         let Some(mut feed) = take(&mut self.feeds, conn) else { return cx.hang_up(conn) };
-        feed.start_drain(cx, now);
+        feed.retire(cx, now);
         self.draining.push(feed);
+    }
+
+    /// Waits no longer for the application to settle the messages of retired connections.
+    pub(super) fn drain_all(&mut self, cx: &mut Context, now: Time) {
+        self.draining.iter_mut().for_each(|feed| feed.start_drain(cx, now));
     }
 
     pub(super) fn draining(&mut self, conn: ConnId) -> Option<&mut Feed> {
@@ -159,7 +164,7 @@ impl Flow {
     pub(super) fn settle(&mut self, cx: &mut Context, receipt: Receipt, verdict: Verdict) -> bool {
         self.progress.settled += 1;
         self.progress.at_hand = self.progress.at_hand.max(receipt.serial + 1);
-        let feed = find(&mut self.feeds, receipt.conn);
+        let feed = self.holder(receipt);
         let Some(entry) = feed.and_then(|feed| feed.held.take(receipt.serial)) else {
             return false;
         };
@@ -185,12 +190,12 @@ impl Flow {
         if self.is_short {
             self.rebalance(cx);
         }
+        self.draining.iter_mut().for_each(|feed| feed.drain_if_settled(cx));
         true
     }
 
     pub(super) fn touch(&mut self, cx: &mut Context, receipt: Receipt) -> bool {
-        let feed = find(&mut self.feeds, receipt.conn);
-        let entry = feed.and_then(|feed| feed.held.get_mut(receipt.serial));
+        let entry = self.holder(receipt).and_then(|feed| feed.held.get_mut(receipt.serial));
         entry.map(|entry| cx.send(receipt.conn, &Command::Touch(entry.id))).is_some()
     }
 
@@ -281,6 +286,11 @@ impl Flow {
             self.is_backlogged = true;
             self.rebalance(cx);
         }
+    }
+
+    #[inline]
+    fn holder(&mut self, receipt: Receipt) -> Option<&mut Feed> {
+        find(&mut self.feeds, receipt.conn).or_else(|| find(&mut self.draining, receipt.conn))
     }
 
     fn slots(&self) -> usize {

@@ -161,7 +161,7 @@ impl ClientMachine {
         self.with_consumer(consumer, |consumer, cx| consumer.add_source(cx, now, source));
     }
 
-    /// Has a consumer leave an nsqd, requeueing what it holds from there, or an nsqlookupd.
+    /// Has a consumer leave an nsqlookupd, or an nsqd once what it holds from there is settled.
     pub fn remove_source(&mut self, now: Time, consumer: ConsumerId, source: Source) {
         self.with_consumer(consumer, |consumer, cx| consumer.remove_source(cx, now, source));
     }

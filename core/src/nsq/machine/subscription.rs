@@ -97,6 +97,7 @@ impl Subscription {
         }
         cx.output.emit(Event::ConsumerEnded(self.id, cause));
         self.nodes.clear(cx).into_iter().for_each(|conn| self.flow.leave(cx, now, conn));
+        self.flow.drain_all(cx, now);
         let deadline = now + cx.config.request_timeout;
         cx.timers.set(Timer::Consumer(self.id, Chore::GiveUpClosing), deadline);
     }
@@ -133,7 +134,7 @@ impl Subscription {
             Chore::Resume => self.flow.resume(cx, now),
             Chore::Touch(conn) => self.flow.auto_touch(cx, now, conn),
             Chore::Drain(conn) => {
-                if self.flow.draining(conn).is_some_and(|feed| feed.on_drain_timer(cx)) {
+                if self.flow.draining(conn).is_some_and(|feed| feed.on_drain_timer(cx, now)) {
                     cx.hang_up(conn);
                     self.flow.remove(cx, conn);
                 }
