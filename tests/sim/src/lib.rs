@@ -12,6 +12,8 @@
 pub mod amqp;
 pub mod check;
 pub mod model;
+#[cfg(feature = "nsq")]
+pub mod nsq;
 #[cfg(feature = "stream")]
 pub mod stream;
 
