@@ -101,6 +101,8 @@ impl Link {
 
     /// Makes the next [`encode`](Self::encode) end each layer politely.
     pub fn finish(&mut self) {
+        // What is queued must come before the end. A failure shows again in the next `encode`.
+        let _ = self.encode();
         self.layers.iter_mut().for_each(|(transform, _)| transform.finish());
     }
 
