@@ -51,7 +51,12 @@ impl Cluster {
         Ok(())
     }
 
-    fn check_manners(&self, peer: Peer, command: &Command<'_>, has_more: bool) -> Result<(), Breach> {
+    fn check_manners(
+        &self,
+        peer: Peer,
+        command: &Command<'_>,
+        has_more: bool,
+    ) -> Result<(), Breach> {
         let session = &self.sessions[&peer];
         let is_new = matches!(session.stage, Stage::New | Stage::Identified);
         let lacks_auth = self.settings.auth.is_some() && !session.is_authorized;
@@ -65,12 +70,14 @@ impl Cluster {
             Command::Sub { .. } if !is_new || session.heartbeat.is_none() => {
                 (false, "SUB comes once, and with heartbeats")
             }
-            Command::Sub { .. } | Command::Pub { .. } | Command::Mpub { .. } | Command::Dpub { .. } => {
-                (!lacks_auth, "AUTH comes before SUB and publishes")
-            }
-            Command::Rdy(count) => {
-                (!is_new && *count <= self.settings.max_rdy_count, "RDY follows SUB and is in range")
-            }
+            Command::Sub { .. }
+            | Command::Pub { .. }
+            | Command::Mpub { .. }
+            | Command::Dpub { .. } => (!lacks_auth, "AUTH comes before SUB and publishes"),
+            Command::Rdy(count) => (
+                !is_new && *count <= self.settings.max_rdy_count,
+                "RDY follows SUB and is in range",
+            ),
             Command::Fin(_) | Command::Req { .. } | Command::Touch(_) => {
                 (!is_new, "FIN, REQ and TOUCH follow SUB")
             }
@@ -80,7 +87,12 @@ impl Cluster {
         Breach::unless(is_kept, rule)
     }
 
-    fn execute(&mut self, host: &mut Host, peer: Peer, command: Command<'_>) -> Result<(), ServerError> {
+    fn execute(
+        &mut self,
+        host: &mut Host,
+        peer: Peer,
+        command: Command<'_>,
+    ) -> Result<(), ServerError> {
         let lacks_tls = self.settings.requires_tls && !self.session(peer).has_tls;
         match command {
             Command::Identify(asked) => return self.identify(host, peer, &asked),
@@ -96,7 +108,9 @@ impl Cluster {
             }
             Command::Pub { topic, body } => self.take(host, peer, &topic, &[body], 0)?,
             Command::Mpub { topic, bodies } => self.take(host, peer, &topic, &bodies, 0)?,
-            Command::Dpub { topic, delay_ms, body } => self.take(host, peer, &topic, &[body], delay_ms)?,
+            Command::Dpub { topic, delay_ms, body } => {
+                self.take(host, peer, &topic, &[body], delay_ms)?
+            }
             Command::Rdy(count) => self.set_rdy(host, peer, count as usize),
             Command::Fin(id) => self.finish(host, peer, id)?,
             Command::Req { id, delay_ms } => {

@@ -74,7 +74,9 @@ impl Cluster {
         let (nsqd, due) = (&mut self.nodes[node], (!delay.is_zero()).then(|| host.now() + delay));
         nsqd.scan_no_later(host, node, due);
         let topic = nsqd.topics.entry(name.clone()).or_default();
-        bodies.into_iter().for_each(|body| topic.put(body, host.unix_time().as_nanos() as i64, due));
+        bodies
+            .into_iter()
+            .for_each(|body| topic.put(body, host.unix_time().as_nanos() as i64, due));
         for channel in topic.channels.keys().cloned().collect::<Vec<_>>() {
             self.pump(host, node, &(name.clone(), channel));
         }
@@ -106,7 +108,9 @@ impl Cluster {
     }
 
     pub(super) fn set_rdy(&mut self, host: &mut Host, peer: Peer, count: usize) {
-        let Session { stage: Stage::Subscribed, subscriber, .. } = self.session(peer) else { return };
+        let Session { stage: Stage::Subscribed, subscriber, .. } = self.session(peer) else {
+            return;
+        };
         if count == 0 && subscriber.in_flight < subscriber.rdy && host.rng().u8(..4) == 0 {
             subscriber.straggler_until = Some(host.now() + STRAGGLER_TIME);
         }
@@ -117,7 +121,12 @@ impl Cluster {
         self.pump_channel_of(host, peer);
     }
 
-    pub(super) fn finish(&mut self, host: &mut Host, peer: Peer, id: MessageId) -> Result<(), ServerError> {
+    pub(super) fn finish(
+        &mut self,
+        host: &mut Host,
+        peer: Peer,
+        id: MessageId,
+    ) -> Result<(), ServerError> {
         let (channel, message) = self.land(peer, id, ErrorCode::FinFailed, "FIN")?;
         channel.finished.push(message.body);
         self.pump_channel_of(host, peer);
@@ -139,10 +148,16 @@ impl Cluster {
         Ok(())
     }
 
-    pub(super) fn touch(&mut self, peer: Peer, id: MessageId, now: Time) -> Result<(), ServerError> {
+    pub(super) fn touch(
+        &mut self,
+        peer: Peer,
+        id: MessageId,
+        now: Time,
+    ) -> Result<(), ServerError> {
         let (subscriber, channel) = self.holder(peer, id, ErrorCode::TouchFailed, "TOUCH")?;
         channel.in_flight.entry(id).and_modify(|flight| {
-            flight.deadline = (now + subscriber.msg_timeout).min(flight.delivered + MAX_MSG_TIMEOUT);
+            flight.deadline =
+                (now + subscriber.msg_timeout).min(flight.delivered + MAX_MSG_TIMEOUT);
         });
         Ok(())
     }
@@ -186,9 +201,10 @@ impl Cluster {
         while refusals < channel.subscribers.len() && !channel.ready.is_empty() {
             let peer = channel.subscribers[0];
             channel.subscribers.rotate_left(1);
-            let to = &mut self.sessions.get_mut(&peer).expect("subscribers are connected").subscriber;
-            let has_room =
-                to.in_flight < to.rdy || to.straggler_until.take().is_some_and(|until| now <= until);
+            let to =
+                &mut self.sessions.get_mut(&peer).expect("subscribers are connected").subscriber;
+            let has_room = to.in_flight < to.rdy
+                || to.straggler_until.take().is_some_and(|until| now <= until);
             if !has_room || host.unsent_bytes(peer) >= MAX_UNSENT_BYTES {
                 refusals += 1;
                 continue;
@@ -239,8 +255,10 @@ impl Cluster {
         code: ErrorCode,
         verb: &str,
     ) -> Result<(&mut Subscriber, &mut Channel), ServerError> {
-        let Session { node, subscriber, .. } = self.sessions.get_mut(&peer).expect("it is connected");
-        let channel = subscriber.names.as_ref().and_then(|names| find(&mut self.nodes[*node], names));
+        let Session { node, subscriber, .. } =
+            self.sessions.get_mut(&peer).expect("it is connected");
+        let channel =
+            subscriber.names.as_ref().and_then(|names| find(&mut self.nodes[*node], names));
         let why = match channel.map(|it| (it.in_flight.get(&id).map(|flight| flight.owner), it)) {
             Some((Some(owner), channel)) if owner == peer => return Ok((subscriber, channel)),
             Some((Some(_), _)) => "client does not own message",

@@ -18,7 +18,8 @@ impl Cluster {
         peer: Peer,
         asked: &Identify,
     ) -> Result<(), ServerError> {
-        let heartbeat = setting("heartbeat interval", asked.heartbeat_interval, 30_000, 1000..=60_000)?;
+        let heartbeat =
+            setting("heartbeat interval", asked.heartbeat_interval, 30_000, 1000..=60_000)?;
         let msg_timeout = setting("msg timeout", asked.msg_timeout, 60_000, 1000..=900_000)?;
         let size = setting("output buffer size", asked.output_buffer_size, 16_384, 64..=65_536)?;
         let wait = setting("output buffer timeout", asked.output_buffer_timeout, 250, 25..=30_000)?;
@@ -104,8 +105,9 @@ fn setting(
         0 => Ok(Some(default)),
         -1 => Ok(None),
         value if range.contains(&value) => Ok(Some(value as u64)),
-        value => {
-            Err(ServerError::new(ErrorCode::BadBody, format!("IDENTIFY {name} ({value}) is invalid")))
-        }
+        value => Err(ServerError::new(
+            ErrorCode::BadBody,
+            format!("IDENTIFY {name} ({value}) is invalid"),
+        )),
     }
 }

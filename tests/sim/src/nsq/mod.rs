@@ -322,7 +322,11 @@ impl Model for Cluster {
     fn describe(listener: Listener, direction: Direction, bytes: BytesMut) -> Vec<String> {
         if listener.port == LOOKUPD_PORT {
             let text = String::from_utf8_lossy(&bytes);
-            let line = if direction == Direction::ToBroker { text.lines().next() } else { text.lines().last() };
+            let line = if direction == Direction::ToBroker {
+                text.lines().next()
+            } else {
+                text.lines().last()
+            };
             return line.map(str::to_owned).into_iter().collect();
         }
         let mut rest = &bytes[..];

@@ -103,8 +103,10 @@ async fn scenario(sim: Sim) -> Outcome {
 
 async fn start(sim: &Sim, rng: &mut Rng) -> tickmq_core::Result<(Broker<Cluster>, Client)> {
     let (lookupd, has_auth) = (rng.usize(..=2), rng.u8(..4) == 0);
-    let sizes =
-        SizeLimits { max_message_bytes: MAX_MESSAGE_BYTES, max_body_bytes: pick(rng, [700, 5 << 20]) };
+    let sizes = SizeLimits {
+        max_message_bytes: MAX_MESSAGE_BYTES,
+        max_body_bytes: pick(rng, [700, 5 << 20]),
+    };
     let cluster = Cluster::new(rng.usize(2..=4)).lookupd(lookupd).sizes(sizes);
     let cluster = cluster.max_rdy_count(pick(rng, [2, 2500, 2500]));
     let broker = sim.start(if has_auth { cluster.auth("sesame", TOPIC) } else { cluster });
@@ -137,7 +139,10 @@ async fn produce(sim: Sim, producer: Producer, number: usize) -> Sends {
     let (mut rng, mut sends) = (sim.rng(), Sends::default());
     for at in 0..rng.usize(5..20) {
         let mut body = format!("{number}-{at} ").into_bytes();
-        body.resize(if rng.u8(..25) == 0 { MAX_MESSAGE_BYTES + 1 } else { rng.usize(8..200) }, b'.');
+        body.resize(
+            if rng.u8(..25) == 0 { MAX_MESSAGE_BYTES + 1 } else { rng.usize(8..200) },
+            b'.',
+        );
         let sent = match rng.u8(..10) {
             0 => producer.send(Message::new(&body).delay(200 * MILLISECOND)).await,
             1 => producer.send_atomic([format!("with {number}-{at}").as_bytes(), &body]).await,
@@ -178,7 +183,8 @@ async fn handle(sim: Sim, delivery: Delivery, done: Done) {
 
 /// On a healthy network a close leaves no message in flight and no connection open.
 async fn close_in_mid_flow(sim: &Sim, broker: &Broker<Cluster>, client: &Client) -> Outcome {
-    broker.with(|cluster, host| (0..20).for_each(|at| cluster.publish(host, at % 2, TOPIC, "last")));
+    broker
+        .with(|cluster, host| (0..20).for_each(|at| cluster.publish(host, at % 2, TOPIC, "last")));
     sim.sleep_up_to(60 * MILLISECOND).await;
     progress(sim, "closing", SECOND, client.close()).await??;
     assert_eq!(backlog(broker).1, 0, "messages were left in flight");

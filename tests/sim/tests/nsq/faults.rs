@@ -14,7 +14,9 @@ use crate::{CHANNEL, MILLISECOND, SECOND, TOPIC, backlog, config, discovery};
 
 fn fill(broker: &Broker<Cluster>, node: usize, count: usize, bytes: usize) {
     let body = Bytes::from(vec![b'x'; bytes]);
-    broker.with(|cluster, host| (0..count).for_each(|_| cluster.publish(host, node, TOPIC, body.clone())));
+    broker.with(|cluster, host| {
+        (0..count).for_each(|_| cluster.publish(host, node, TOPIC, body.clone()))
+    });
 }
 
 async fn finish(sim: &Sim, consumer: &mut Consumer, count: usize) {
@@ -82,7 +84,9 @@ fn while_nsqd_takes_no_publish_sends_wait_in_bounded_memory_and_consumers_go_on(
         let producer = client.producer("stalled").limits(limits).await?;
         let mut consumer = client.consumer(TOPIC, CHANNEL).await?;
         let (mut changes, watched) = (client.state_changes(), client.clone());
-        sim.always(move || check::within_bound("bytes", watched.statistics().unconfirmed_bytes, 101_004));
+        sim.always(move || {
+            check::within_bound("bytes", watched.statistics().unconfirmed_bytes, 101_004)
+        });
 
         broker.with(|cluster, host| cluster.set_trouble(host, 0, Some(Trouble::StalledPublishes)));
         let sending = sim.spawn(async move {
@@ -113,7 +117,9 @@ fn a_consumer_that_stops_reading_holds_little_however_many_timeouts_pass() {
             fill(&broker, 0, count, bytes);
             let client = sim.connect(config(&broker)).await?;
             let watched = client.clone();
-            sim.always(move || check::within_bound("unread", watched.statistics().unread_bytes, 10 << 20));
+            sim.always(move || {
+                check::within_bound("unread", watched.statistics().unread_bytes, 10 << 20)
+            });
             let mut consumer = client.consumer(TOPIC, CHANNEL).await?;
             sim.sleep(1800 * SECOND).await;
             client.producer("other").await?.send("goes on").await?.await?;
@@ -140,7 +146,10 @@ fn a_slow_handler_costs_no_connection_and_no_redelivery_of_the_messages_behind_i
         }
         consumer.close().await?;
         let statistics = client.statistics();
-        assert_eq!((statistics.delivered, statistics.recoveries, backlog(&broker)), (50, 0, (0, 0)));
+        assert_eq!(
+            (statistics.delivered, statistics.recoveries, backlog(&broker)),
+            (50, 0, (0, 0))
+        );
         Ok(())
     });
 }
@@ -151,7 +160,12 @@ fn large_messages_survive_short_writes_and_single_bytes_with_any_compression() {
         for (bytes, max_read_bytes) in [(300_000, usize::MAX), (500, 1)] {
             simulate(0..2, async |sim| {
                 let buffer_bytes = 4096;
-                sim.set_network(Network { split_chance: 0.7, max_read_bytes, buffer_bytes, ..Network::STEADY });
+                sim.set_network(Network {
+                    split_chance: 0.7,
+                    max_read_bytes,
+                    buffer_bytes,
+                    ..Network::STEADY
+                });
                 let broker = sim.start(Cluster::new(1).lookupd(1));
                 let client = sim.connect(discovery(&broker).compression(compression)).await?;
                 let mut rng = sim.rng();
@@ -184,7 +198,8 @@ fn an_outage_of_the_auth_service_is_waited_out() {
     simulate(0..5, async |sim| {
         let broker = sim.start(Cluster::new(1).auth("sesame", TOPIC));
         let client = sim.connect(config(&broker).secret("sesame")).await?;
-        let (producer, mut consumer) = (client.producer(TOPIC).await?, client.consumer(TOPIC, CHANNEL).await?);
+        let (producer, mut consumer) =
+            (client.producer(TOPIC).await?, client.consumer(TOPIC, CHANNEL).await?);
         broker.with(|cluster, host| cluster.set_trouble(host, 0, Some(Trouble::AuthOutage)));
         broker.reset_connections();
         let confirm = producer.send("patient").await?;
@@ -201,7 +216,8 @@ fn without_recovery_a_lost_connection_ends_everything_with_its_cause() {
     simulate(0..5, async |sim| {
         let broker = sim.start(Cluster::new(2));
         let client = sim.connect(config(&broker).recovery(false)).await?;
-        let (producer, mut consumer) = (client.producer(TOPIC).await?, client.consumer(TOPIC, CHANNEL).await?);
+        let (producer, mut consumer) =
+            (client.producer(TOPIC).await?, client.consumer(TOPIC, CHANNEL).await?);
         broker.inject(Fault::Crash(0));
         assert_eq!(consumer.next().await.unwrap().unwrap_err().kind(), ErrorKind::ConnectionLost);
         assert!(consumer.next().await.is_none());
