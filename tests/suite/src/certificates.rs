@@ -2,8 +2,12 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tickmq_core::Tls;
 
 use crate::{TempDir, unique};
@@ -50,6 +54,18 @@ impl Certificates {
             client: issue("guest", &[]),
             _folder: folder,
         }
+    }
+
+    /// What a model broker needs to serve TLS as the server.
+    pub fn server_config(&self) -> Arc<ServerConfig> {
+        let chain = CertificateDer::from_pem_file(&self.server.certificate).expect("a certificate");
+        let key = PrivateKeyDer::from_pem_file(&self.server.key).expect("a key");
+        #[allow(deprecated, reason = "the provider that the client uses")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let config = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_no_client_auth().with_single_cert(vec![chain], key));
+        Arc::new(config.expect("a usable certificate"))
     }
 
     /// Settings that trust this authority.

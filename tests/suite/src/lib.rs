@@ -5,6 +5,7 @@
 
 pub mod certificates;
 pub mod memory;
+pub mod nsq;
 pub mod programs;
 pub mod rabbitmq;
 
