@@ -3,6 +3,8 @@
 //! Each protocol has a module that lists its [`Cell`]s and starts its server.
 
 pub mod harness;
+#[cfg(feature = "nsq")]
+pub mod nsq;
 #[cfg(feature = "stream")]
 pub mod stream;
 
@@ -13,6 +15,8 @@ pub fn protocols() -> Vec<Protocol> {
     vec![
         #[cfg(feature = "stream")]
         stream::PROTOCOL,
+        #[cfg(feature = "nsq")]
+        nsq::PROTOCOL,
         Protocol { name: "memory", title: "In memory", start: no_server, cells: memory_cells },
     ]
 }
@@ -22,6 +26,8 @@ fn memory_cells() -> Vec<Cell> {
     let of_each_protocol: Vec<Vec<Cell>> = vec![
         #[cfg(feature = "stream")]
         stream::memory_cells(),
+        #[cfg(feature = "nsq")]
+        nsq::memory_cells(),
     ];
     of_each_protocol.into_iter().flatten().collect()
 }
