@@ -159,3 +159,14 @@ proptest! {
         }
     }
 }
+
+#[cfg(feature = "zstd")]
+#[test]
+fn zstd_takes_memory_for_what_comes_out_and_not_for_the_window_that_a_frame_names() {
+    let with_a_window_of_1_gib = hex::decode("28b52ffd00a009000078").unwrap();
+    assert_eq!(Compression::Zstd.decompress(&with_a_window_of_1_gib, 1).unwrap(), b"x");
+
+    let zeros = vec![0; 1 << 20];
+    let packed = Compression::Zstd.compress(&zeros).unwrap();
+    assert_eq!(Compression::Zstd.decompress(&packed, zeros.len()).unwrap(), zeros);
+}

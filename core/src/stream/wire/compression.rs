@@ -65,8 +65,9 @@ impl Compression {
     /// Decompresses `packed`, which must give exactly `len` bytes. Memory grows only with what
     /// really comes out, and never past `len`.
     pub fn decompress(self, packed: &[u8], len: usize) -> Result<Vec<u8>> {
+        let likely_len = len.min(packed.len().saturating_mul(32));
         let read_all = |decoder: &mut dyn Read| {
-            let mut plain = Vec::with_capacity(len.min(packed.len().saturating_mul(32)) + 1);
+            let mut plain = Vec::with_capacity(likely_len + 1);
             decoder.take(len as u64 + 1).read_to_end(&mut plain).map(|_| plain)
         };
         let plain = match self {
@@ -78,9 +79,7 @@ impl Compression {
             #[cfg(feature = "lz4")]
             Self::Lz4 => read_all(&mut lz4_flex::frame::FrameDecoder::new(packed)),
             #[cfg(feature = "zstd")]
-            Self::Zstd => {
-                zstd::Decoder::with_buffer(packed).and_then(|mut zstd| read_all(&mut zstd))
-            }
+            Self::Zstd => decompress_zstd(packed, likely_len, len),
             #[allow(unreachable_patterns, reason = "a build may have every codec")]
             _ => return Err(self.missing_feature()),
         };
@@ -99,5 +98,22 @@ impl Compression {
             ErrorKind::Unsupported,
             format!("tickmq was built without the feature `{feature}`"),
         )
+    }
+}
+
+/// Decodes in one pass, into twice the room if that runs out. The streaming decoder would allocate
+/// whatever window the frame names, up to 128 MiB.
+#[cfg(feature = "zstd")]
+fn decompress_zstd(packed: &[u8], mut room: usize, max_room: usize) -> io::Result<Vec<u8>> {
+    use zstd::zstd_safe::zstd_sys::ZSTD_ErrorCode::ZSTD_error_dstSize_tooSmall;
+    use zstd::zstd_safe::{decompress, get_error_name};
+    const OUT_OF_ROOM: usize = (ZSTD_error_dstSize_tooSmall as usize).wrapping_neg();
+    loop {
+        let mut plain = Vec::with_capacity(room);
+        match decompress(&mut plain, packed) {
+            Ok(_) => return Ok(plain),
+            Err(OUT_OF_ROOM) if room < max_room => room = room.saturating_mul(2).min(max_room),
+            Err(code) => return Err(io::Error::other(get_error_name(code))),
+        }
     }
 }
