@@ -13,7 +13,7 @@ use support::{Captured, capture, captures_of};
 use tickmq_core::buffer::WriteQueue;
 use tickmq_core::bytes::{Buf, Bytes, BytesMut};
 use tickmq_core::disque::wire::*;
-use tickmq_core::disque::{Answer, Config, Connection, Received};
+use tickmq_core::disque::{Answer, ClientMachine, Config, Connection, Received};
 use tickmq_core::time::Time;
 use tickmq_core::{Endpoint, Error, ErrorKind, Fate, Result};
 
@@ -283,6 +283,28 @@ fn an_absurd_length_count_or_depth_fails_at_once() {
     ] {
         assert!(Framer::new(64 << 20).split(&mut bytes.into()).is_err(), "{bytes:.20}");
     }
+}
+
+#[test]
+fn the_depth_of_a_reply_can_be_set() {
+    let deep = "*1\r\n".repeat(17) + ":7\r\n";
+    for (max_nesting, is_read) in [(16, false), (17, true)] {
+        let mut connection = ready(|config| config.max_nesting(max_nesting));
+        connection.send(NOW, &Command::Ping, ());
+        match feed(&mut connection, deep.as_bytes(), usize::MAX) {
+            Ok(answers) => assert!(is_read && answers.len() == 1),
+            Err(error) => assert!(!is_read && error.to_string().contains("max_nesting"), "{error}"),
+        }
+    }
+}
+
+#[test]
+fn acknowledgements_past_their_limit_fail_at_once() {
+    let config = Config::new(Endpoint::new("node", 7711)).max_settlements(1);
+    let mut machine = ClientMachine::new(config, 0, NOW).unwrap();
+    let id = reply("jobs", "+D-").parse().unwrap();
+    machine.settle(IdVerb::Ack, id).unwrap();
+    assert!(machine.settle(IdVerb::Ack, id).unwrap_err().to_string().contains("max_settlements"));
 }
 
 #[test]

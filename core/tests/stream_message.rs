@@ -248,6 +248,24 @@ fn nested(depth: usize) -> Value<'static> {
 }
 
 #[test]
+fn the_limits_on_received_values_can_be_set() {
+    let deep = (0..=MAX_DEPTH)
+        .fold(vec![0x40], |inner, _| [&[0xc0, inner.len() as u8 + 1, 1], &inner[..]].concat());
+    let wide = Nesting { max_depth: MAX_DEPTH + 1, max_zero_width_elements: 2000 };
+    let two_thousand_nulls = bytes("f000000005000007d040");
+    for (value, len) in [(deep, 1), (two_thousand_nulls, 2000)] {
+        let encoded = [bytes("005377"), value].concat();
+        let view = MessageView::parse(&encoded).unwrap();
+        assert_eq!(view.value().unwrap_err().kind(), ErrorKind::BadMessage);
+        match view.within(wide).value().unwrap() {
+            Some(Value::List(list)) => assert_eq!(list.iter().count(), len),
+            Some(Value::Array(array)) => assert_eq!(array.iter().count(), len),
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[test]
 fn what_the_format_forbids_fails_validation_with_the_reason() {
     let plain = || Message::new("body");
     let forbidden = [

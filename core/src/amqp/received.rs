@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::wire::{ContentHeader, FRAME_OVERHEAD, Method, Properties, Text};
+use super::wire::{ContentHeader, FRAME_OVERHEAD, MAX_NESTING, Method, Properties, Text};
 use crate::{Error, ErrorKind, Result};
 
 /// A message from the broker. Its properties are parsed only when asked for.
@@ -33,8 +33,14 @@ impl Received {
 
     /// The properties and headers. An error concerns this message alone.
     pub fn properties(&self) -> Result<Properties<'_>> {
+        self.properties_within(MAX_NESTING)
+    }
+
+    /// As [`properties`](Self::properties), with headers that may nest `max_nesting` deep in place
+    /// of [`MAX_NESTING`]. Each level takes stack.
+    pub fn properties_within(&self, max_nesting: usize) -> Result<Properties<'_>> {
         ContentHeader::decode(payload(&self.frames[self.header_at as usize..self.body_at as usize]))
-            .and_then(|header| Properties::decode(header.properties))
+            .and_then(|header| Properties::decode_within(header.properties, max_nesting))
             .map_err(|malformed| {
                 Error::from_cause(ErrorKind::BadMessage, malformed).context("unreadable properties")
             })

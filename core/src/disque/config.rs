@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Strategy;
-use super::wire::MAX_BULK_BYTES;
+use super::wire::{DEFAULT_MAX_NESTING, MAX_BULK_BYTES};
 use crate::url::{Scheme, Url};
 use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
 
@@ -34,6 +34,8 @@ pub struct Config {
     pub(super) strategy: Strategy,
     pub(super) connection_name: Option<String>,
     pub(super) max_frame_bytes: usize,
+    pub(super) max_nesting: usize,
+    pub(super) max_settlements: usize,
     pub(super) max_requests: usize,
     pub(super) max_request_bytes: usize,
     pub(super) max_fetches: usize,
@@ -67,6 +69,8 @@ impl Config {
             strategy: Strategy::default(),
             connection_name: None,
             max_frame_bytes: 64 << 20,
+            max_nesting: DEFAULT_MAX_NESTING,
+            max_settlements: 256 << 10,
             max_requests: 10_000,
             max_request_bytes: 16 << 20,
             max_fetches: 4096,
@@ -151,6 +155,11 @@ impl Config {
         strategy: Strategy,
         /// The largest job body or other reply, either way. 64 MiB by default, 512 MiB at most.
         max_frame_bytes: usize,
+        /// How deep the arrays of a reply may nest. 16 by default, and at least 4.
+        max_nesting: usize,
+        /// An acknowledgement fails while this many are unanswered. 262,144 by default. Fetching
+        /// waits from 8,192 on.
+        max_settlements: usize,
         /// A command waits while this many are unanswered. 10,000 by default.
         max_requests: usize,
         /// A command waits while this many bytes of them are unanswered. 16 MiB by default.
@@ -177,6 +186,8 @@ impl Config {
             "connect_timeout, request_timeout and fetch_interval must be above zero"
         } else if limits.contains(&0) {
             "max_requests, max_request_bytes, max_fetches and max_nodes must be above zero"
+        } else if self.max_nesting < 4 || self.max_settlements == 0 {
+            "max_nesting must be at least 4, and max_settlements above zero"
         } else if !(1024..=MAX_BULK_BYTES).contains(&self.max_frame_bytes) {
             "max_frame_bytes must be from 1 KiB to 512 MiB"
         } else if !self.connection_name.iter().all(is_name) {

@@ -144,7 +144,7 @@ impl<T: Copy> Connection<T> {
             handshake,
             commands: WriteQueue::default(),
             pending,
-            framer: Framer::new(config.max_frame_bytes),
+            framer: Framer::new(config.max_frame_bytes).max_nesting(config.max_nesting),
             jobs: JobsReader::new(config.max_frame_bytes),
             heartbeat: Heartbeat::new(config.heartbeat, now),
             blocking: 0,

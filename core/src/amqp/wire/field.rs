@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Table, Text};
+use super::{MAX_NESTING, Table, Text};
 use crate::buffer::{Malformed, Reader};
 use crate::{Error, Result};
 
@@ -31,12 +31,18 @@ pub(super) struct Decoder<'a> {
     reader: Reader<'a>,
     /// The unread bits of the last octet, and how many bytes followed it.
     bits: Option<(u8, usize)>,
+    max_nesting: usize,
 }
 
 impl<'a> Decoder<'a> {
     #[inline]
     pub(super) fn new(bytes: &'a [u8]) -> Self {
-        Self { reader: Reader::new(bytes), bits: None }
+        Self::within(bytes, MAX_NESTING)
+    }
+
+    #[inline]
+    pub(super) fn within(bytes: &'a [u8], max_nesting: usize) -> Self {
+        Self { reader: Reader::new(bytes), bits: None, max_nesting }
     }
 
     #[inline]
@@ -149,7 +155,7 @@ impl<'a> Field<'a> for Hidden<'a> {
 
 impl<'a> Field<'a> for Table<'a> {
     fn read(from: &mut Decoder<'a>) -> Result<Self, Malformed> {
-        Table::decode(from.field()?)
+        Table::decode_within(from.field()?, from.max_nesting)
     }
 
     fn write(&self, to: &mut Encoder<'_>) -> Result<(), Unfit> {

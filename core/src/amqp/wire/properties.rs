@@ -1,7 +1,7 @@
 //! The content header: a body's size, and the 14 properties of a message.
 
 use super::field::{Decoder, Encoder};
-use super::{Frame, FrameKind, Table, Text};
+use super::{Frame, FrameKind, MAX_NESTING, Table, Text};
 use crate::Result;
 use crate::buffer::{Malformed, Reader};
 
@@ -40,7 +40,12 @@ macro_rules! properties {
         impl<'a> Properties<'a> {
             /// Reads the flags and the properties that they announce.
             pub fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
-                let mut from = Decoder::new(bytes);
+                Self::decode_within(bytes, MAX_NESTING)
+            }
+
+            /// As [`decode`](Self::decode), with headers that may nest `max_nesting` deep.
+            pub fn decode_within(bytes: &'a [u8], max_nesting: usize) -> Result<Self, Malformed> {
+                let mut from = Decoder::within(bytes, max_nesting);
                 let flags: u16 = from.field()?;
                 if flags & !(0 $(| $flag)*) != 0 {
                     return Err(Malformed("a property is unknown"));

@@ -7,7 +7,7 @@ use super::field::{Unfit, read_short, write_short};
 use super::{Text, Value};
 use crate::buffer::{Malformed, Reader};
 
-/// How deep a received table may nest tables and arrays.
+/// How deep a received table may nest tables and arrays, unless the reader says otherwise.
 pub const MAX_NESTING: usize = 100;
 
 /// Named values: a message's headers, or the arguments of a queue, binding or consumer.
@@ -101,7 +101,11 @@ impl<'a> Table<'a> {
 
     /// Checks `bytes`, a table's entries without their length, and borrows them.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
-        check(bytes, true, MAX_NESTING).map(|()| Self::unchecked(bytes))
+        Self::decode_within(bytes, MAX_NESTING)
+    }
+
+    pub(super) fn decode_within(bytes: &'a [u8], max_nesting: usize) -> Result<Self, Malformed> {
+        check(bytes, true, max_nesting).map(|()| Self::unchecked(bytes))
     }
 
     pub(super) fn unchecked(bytes: &'a [u8]) -> Self {

@@ -16,7 +16,6 @@ const MAX_SMALL_BATCHES: usize = 2;
 const FULL_BATCH_JOBS: usize = 512;
 /// Fetching waits while this many jobs are unanswered, which keeps the backlog far from its bound.
 const HOLD_FETCHES_FROM_JOBS: usize = 8 << 10;
-const MAX_JOBS: usize = 256 << 10;
 
 #[derive(Debug, Default)]
 pub(super) struct Settlements {
@@ -114,10 +113,10 @@ impl ClientMachine {
         if self.is_finished() {
             return self.check_open();
         }
-        if self.settlements.jobs >= MAX_JOBS {
+        if self.settlements.jobs >= self.config.max_settlements {
             return Err(Error::new(
                 ErrorKind::Unavailable,
-                "too many acknowledgements are unanswered",
+                "as many acknowledgements are unanswered as max_settlements allows",
             ));
         }
         self.push_id(verb, id);

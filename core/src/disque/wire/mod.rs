@@ -32,6 +32,6 @@ pub(super) use job::{JobsReader, JobsStep};
 pub(super) use options::add_option_setters;
 pub use options::{AddOptions, FetchOptions, JobFilter, QueueFilter, ScanOptions};
 pub use replies::{Hello, HelloNode, Info, JobInfo, JobState, Page, Pause, QueueInfo, ServerTime};
+pub(super) use resp::{DEFAULT_MAX_NESTING, Scanner, Stop};
 pub use resp::{Frame, Framer, MAX_BULK_BYTES};
-pub(super) use resp::{Scanner, Stop};
 pub use value::{Reply, Value};

@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result};
 pub const MAX_BULK_BYTES: usize = 512 << 20;
 const MAX_LINE_BYTES: usize = 64 << 10;
 /// Job commands nest four deep.
-const MAX_DEPTH: usize = 16;
+pub(crate) const DEFAULT_MAX_NESTING: usize = 16;
 
 /// Why a [`Scanner`] cannot go on.
 #[derive(Debug)]
@@ -150,6 +150,7 @@ pub(super) fn parse_integer(text: &[u8]) -> Option<i64> {
 #[derive(Debug)]
 pub struct Framer {
     max_frame_bytes: usize,
+    max_nesting: usize,
     scanned: usize,
     /// The elements that each open array still lacks.
     lacking: Vec<usize>,
@@ -158,7 +159,13 @@ pub struct Framer {
 impl Framer {
     /// A framer that refuses values above `max_frame_bytes`.
     pub fn new(max_frame_bytes: usize) -> Self {
-        Self { max_frame_bytes, scanned: 0, lacking: Vec::new() }
+        Self { max_frame_bytes, max_nesting: DEFAULT_MAX_NESTING, scanned: 0, lacking: Vec::new() }
+    }
+
+    /// Lets arrays nest this deep, in place of 16. Each level takes stack.
+    #[must_use]
+    pub fn max_nesting(self, max_nesting: usize) -> Self {
+        Self { max_nesting, ..self }
     }
 
     /// Takes the first value off `bytes`, if all of it is there.
@@ -182,8 +189,8 @@ impl Framer {
             }
             self.scanned = scanner.position;
             if let Head::Array(len @ 1..) = head {
-                if self.lacking.len() == MAX_DEPTH {
-                    return Err(Malformed("arrays are nested absurdly deep").into());
+                if self.lacking.len() == self.max_nesting {
+                    return Err(Malformed("arrays nest deeper than max_nesting").into());
                 }
                 self.lacking.push(len);
             } else if self.end_element() {

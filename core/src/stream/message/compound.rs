@@ -8,13 +8,43 @@ use super::value::Value;
 use crate::buffer::{Malformed, Reader};
 use crate::{Error, Result};
 
-/// How deeply lists, maps, arrays and described values may nest.
+/// The default of [`Nesting::max_depth`], and the limit for values to send.
 pub const MAX_DEPTH: usize = 64;
 
-/// The longest array of elements that take no bytes, such as nulls, whose size does not bound it.
+/// The default of [`Nesting::max_zero_width_elements`], and the limit for values to send.
 pub const MAX_ZERO_WIDTH_ELEMENTS: usize = 1024;
 
 const ODD_MAP: Malformed = Malformed("a map has a key without a value");
+
+/// The limits on values that hold other values, for [`MessageView::within`](super::MessageView::within).
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Nesting {
+    /// How deeply lists, maps, arrays and described values may nest. Each level takes stack.
+    pub max_depth: usize,
+    /// The longest array of elements that take no bytes, such as nulls. Its size does not bound it.
+    pub max_zero_width_elements: usize,
+}
+
+impl Default for Nesting {
+    #[inline]
+    fn default() -> Self {
+        Self { max_depth: MAX_DEPTH, max_zero_width_elements: MAX_ZERO_WIDTH_ELEMENTS }
+    }
+}
+
+impl Nesting {
+    fn inner(self) -> Result<Self, Malformed> {
+        let max_depth = self.max_depth.checked_sub(1).ok_or(Malformed("values nest too deeply"))?;
+        Ok(Self { max_depth, ..self })
+    }
+
+    fn check_length(self, elements: Cursor<'_>) -> Result<Cursor<'_>, Malformed> {
+        if elements.left > elements.reader.rest().len().max(self.max_zero_width_elements) {
+            return Err(Malformed("an array has more elements than bytes"));
+        }
+        Ok(elements)
+    }
+}
 
 /// Values of any types.
 ///
@@ -123,7 +153,8 @@ impl Array<'_> {
             Value::Null.encode(&mut bytes);
         }
         let array = Self(Items { count, bytes: bytes.into() });
-        array.open(|_| Ok(())).map_err(|malformed| Error::invalid(malformed.0))?;
+        let elements = array.open(|_| Ok(())).and_then(|all| Nesting::default().check_length(all));
+        elements.map_err(|malformed| Error::invalid(malformed.0))?;
         Ok(array)
     }
 
@@ -139,9 +170,6 @@ impl Array<'_> {
                 code => break code,
             }
         };
-        if cursor.left > cursor.reader.rest().len().max(MAX_ZERO_WIDTH_ELEMENTS) {
-            return Err(Malformed("an array has more elements than bytes"));
-        }
         Ok(Cursor { shared_code: Some(code), ..cursor })
     }
 }
@@ -220,18 +248,14 @@ type Rule<'r> = &'r dyn Fn(&Value<'_>) -> Result<(), Malformed>;
 
 impl Value<'_> {
     /// Checks that everything inside decodes, and that `rule` holds for it and for this value.
-    pub(super) fn check_nested(&self, rule: Rule<'_>) -> Result<(), Malformed> {
-        self.check_within(MAX_DEPTH, rule)
-    }
-
-    fn check_within(&self, depth_left: usize, rule: Rule<'_>) -> Result<(), Malformed> {
-        let inner_depth = || depth_left.checked_sub(1).ok_or(Malformed("values nest too deeply"));
-        let check = |raw: Raw<'_>| Value::decode_outermost(raw)?.check_within(inner_depth()?, rule);
+    pub(super) fn check_nested(&self, limits: Nesting, rule: Rule<'_>) -> Result<(), Malformed> {
+        let check =
+            |raw: Raw<'_>| Value::decode_outermost(raw)?.check_nested(limits.inner()?, rule);
         let mut cursor = match self {
             Self::Map(Map(items)) if items.count % 2 == 1 => return Err(ODD_MAP),
             Self::List(List(items)) | Self::Map(Map(items)) => items.cursor(),
             Self::Described(described) => described.0.cursor(),
-            Self::Array(array) => array.open(check)?,
+            Self::Array(array) => limits.check_length(array.open(check)?)?,
             _ => return rule(self),
         };
         if cursor.reader.is_empty() {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::time::{Duration, SystemTime};
 
-use super::compound::{Array, Described, List, Map};
+use super::compound::{Array, Described, List, Map, Nesting};
 use super::encoding::{
     ARRAY, BINARY, DESCRIBED, LIST, MAP, NULL, Raw, SMALL_ULONG, STRING, SYMBOL, UNKNOWN_TYPE,
     WIDE, code_for_size, put_size,
@@ -189,10 +189,10 @@ impl<'a> Value<'a> {
 
     /// Decodes `raw` and checks everything nested in it, so that iterating cannot fail.
     #[inline]
-    pub(super) fn decode(raw: Raw<'a>) -> Result<Self, Malformed> {
+    pub(super) fn decode(raw: Raw<'a>, limits: Nesting) -> Result<Self, Malformed> {
         let value = Self::decode_outermost(raw)?;
         if value.is_compound() {
-            value.check_nested(&|_| Ok(()))?;
+            value.check_nested(limits, &|_| Ok(()))?;
         }
         Ok(value)
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::compound::{Items, List, Map};
+use super::compound::{Items, List, Map, Nesting};
 use super::encoding::Raw;
 use super::fields::{Header, Properties};
 use super::layout::{BodyKind, Layout};
@@ -20,19 +20,33 @@ use crate::{Error, ErrorKind, Result};
 pub struct MessageView<'a> {
     encoded: &'a [u8],
     layout: Layout,
+    nesting: Nesting,
 }
 
 impl<'a> MessageView<'a> {
     /// A view of `encoded`, which `layout` must have been made from.
     #[inline]
     pub fn new(encoded: &'a [u8], layout: Layout) -> Self {
-        Self { encoded, layout }
+        Self { encoded, layout, nesting: Nesting::default() }
     }
 
     /// A view of `encoded`, if it is a run of AMQP 1.0 sections.
     #[inline]
     pub fn parse(encoded: &'a [u8]) -> Result<Self> {
         Ok(Self::new(encoded, Layout::scan(encoded).map_err(bad_message)?))
+    }
+
+    /// The same view, whose values are read within other limits than the default.
+    ///
+    /// ```
+    /// # use tickmq_core::stream::message::{MessageView, Nesting};
+    /// # let view = MessageView::parse(b"\x00\x53\x77\x45")?;
+    /// let value = view.within(Nesting { max_depth: 500, ..Nesting::default() }).value()?;
+    /// # Ok::<(), tickmq_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn within(self, nesting: Nesting) -> Self {
+        Self { nesting, ..self }
     }
 
     /// The whole message, as it is stored.
@@ -60,7 +74,8 @@ impl<'a> MessageView<'a> {
 
     /// The list in each amqp-sequence section.
     pub fn sequences(&self) -> impl Iterator<Item = Result<List<'a>>> + use<'a> {
-        Section::Sequence.all_in(self.sections()).map(|raw| checked_items(raw).map(List))
+        let view = *self;
+        Section::Sequence.all_in(self.sections()).map(move |raw| view.checked_items(raw).map(List))
     }
 
     /// The body, if it is an amqp-value.
@@ -70,7 +85,7 @@ impl<'a> MessageView<'a> {
             return Ok(None);
         }
         let raw = Section::Value.all_in(self.encoded).next();
-        raw.map_or(Ok(Value::Null), Value::decode).map(Some).map_err(bad_message)
+        raw.map_or(Ok(Value::Null), |raw| self.decode(raw)).map(Some).map_err(bad_message)
     }
 
     /// The header, with defaults for what is absent.
@@ -125,11 +140,15 @@ impl<'a> MessageView<'a> {
             }
             _ => Message::from_value(self.value()?),
         };
-        // A message's getters cannot fail, so its fields must be of their types.
+        // A message's getters cannot fail, so its fields must be of their types and within the
+        // default limits.
         self.header().and(self.properties())?;
         for (section, _) in Section::ALL.into_iter().filter(|(section, _)| !section.is_body()) {
             if let Some(raw) = section.all_in(self.encoded).next() {
-                message.push_section(section, &Value::decode(raw).map_err(bad_message)?);
+                message.push_section(
+                    section,
+                    &Value::decode(raw, Nesting::default()).map_err(bad_message)?,
+                );
             }
         }
         Ok(message)
@@ -144,7 +163,7 @@ impl<'a> MessageView<'a> {
     pub(super) fn debug_sections(&self, fields: &mut fmt::DebugStruct<'_, '_>) {
         for (section, name) in Section::ALL.into_iter().filter(|(section, _)| !section.is_body()) {
             let Some(raw) = section.all_in(self.sections()).next() else { continue };
-            match Value::decode(raw) {
+            match self.decode(raw) {
                 Ok(value) => fields.field(name, &value),
                 Err(malformed) => fields.field(name, &malformed),
             };
@@ -156,14 +175,23 @@ impl<'a> MessageView<'a> {
         if self.body_kind() == BodyKind::Raw { &[] } else { self.encoded }
     }
 
+    #[inline]
+    fn decode(&self, raw: Raw<'a>) -> Result<Value<'a>, Malformed> {
+        Value::decode(raw, self.nesting)
+    }
+
+    fn checked_items(&self, raw: Raw<'a>) -> Result<Items<'a>> {
+        self.decode(raw).and(raw.counted()).map(Into::into).map_err(bad_message)
+    }
+
     fn entry(&self, section: Section, key: &str) -> Result<Option<Value<'a>>> {
         let found = section.items_in(self.sections()).and_then(|mut items| items.find(key));
-        found.and_then(|raw| raw.map(Value::decode).transpose()).map_err(bad_message)
+        found.and_then(|raw| raw.map(|raw| self.decode(raw)).transpose()).map_err(bad_message)
     }
 
     fn map(&self, section: Section) -> Result<Map<'a>> {
         let raw = section.all_in(self.sections()).next();
-        raw.map_or(Ok(Map::default()), |raw| checked_items(raw).map(Map))
+        raw.map_or(Ok(Map::default()), |raw| self.checked_items(raw).map(Map))
     }
 }
 
@@ -173,10 +201,6 @@ impl fmt::Debug for MessageView<'_> {
         self.debug_sections(&mut fields);
         fields.field("kind", &self.body_kind()).field("body_len", &self.body().len()).finish()
     }
-}
-
-fn checked_items(raw: Raw<'_>) -> Result<Items<'_>> {
-    Value::decode(raw).and(raw.counted()).map(Into::into).map_err(bad_message)
 }
 
 #[cold]

@@ -33,7 +33,7 @@ impl Application for User {
                 .unwrap()
                 .recovery(!is_set(0))
                 .heartbeat(Duration::from_secs(if is_set(2) { 0 } else { 5 }))
-                .max_frame_bytes(if is_set(3) { 1_000 } else { 1 << 20 })
+                .max_frame_bytes(if is_set(3) { 1024 } else { 1 << 20 })
                 .strategy(if is_set(4) { Strategy::Random } else { eager })
                 .max_requests(if is_set(5) { 2 } else { 100 });
         ClientMachine::new(config, u64::from(variant >> 6), Time::ZERO).unwrap()
