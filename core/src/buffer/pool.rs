@@ -23,6 +23,15 @@ impl Pool {
         self.current_bytes
     }
 
+    /// Moves the contents of `buffer` to the start of its allocation, if that is free and they are
+    /// few, so that the same memory serves again while it is in the cache.
+    pub(super) fn rewind(&self, buffer: &mut BytesMut) {
+        let passed = self.current_bytes.saturating_sub(buffer.capacity());
+        if passed > 2 * buffer.len() {
+            let _ = buffer.try_reclaim(self.current_bytes - buffer.len());
+        }
+    }
+
     /// Moves the contents of `buffer` to the start of an allocation of at least `size` bytes.
     pub(super) fn renew(&mut self, buffer: &mut BytesMut, size: usize) {
         if buffer.try_reclaim(size.saturating_sub(buffer.len())) {

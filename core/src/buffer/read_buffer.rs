@@ -22,6 +22,7 @@ pub struct ReadBuffer {
 impl ReadBuffer {
     /// The buffer, with spare capacity for one read.
     pub fn for_reading(&mut self) -> &mut BytesMut {
+        self.pool.rewind(&mut self.bytes);
         let (held, capacity) = (self.bytes.len(), self.bytes.capacity());
         // Moving a frame that has hardly begun costs less than moving it when nearly whole.
         let next_frame_will_not_fit = capacity < self.peak_bytes && held < self.peak_bytes / 2;

@@ -1,7 +1,7 @@
 //! The chart of a protocol's headline cells, as SVG.
 
-use super::target::Outcome;
-use super::{LIMIT, Load, Metric};
+use super::report::read_figure;
+use super::{Cell, LIMIT, Load, Metric};
 
 const WIDTH: usize = 880;
 const ROW: usize = 18;
@@ -10,7 +10,9 @@ const LONGEST_BAR: f64 = 230.0;
 const PANELS: [usize; 2] = [200, 540];
 
 /// A row of two panels for each cell: its rate or latency, and its CPU. Each has its own scale.
-pub(super) fn draw(title: &str, outcomes: &[Outcome<'_>]) -> String {
+///
+/// It is drawn from the table of `figures`, so that the two agree after a run of only some cells.
+pub(super) fn draw(title: &str, cells: &[&Cell], figures: &str) -> String {
     let text = |x: usize, y: usize, style: &str, text: &str| {
         let text = text.replace('&', "&amp;").replace('<', "&lt;");
         format!("<text x=\"{x}\" y=\"{y}\" {style}>{text}</text>\n")
@@ -18,19 +20,20 @@ pub(super) fn draw(title: &str, outcomes: &[Outcome<'_>]) -> String {
     let (bold, faint) = ("font-weight=\"bold\"", "fill=\"#57606a\"");
     let mut y = 28;
     let mut shapes = text(16, y, "font-size=\"16\" font-weight=\"bold\"", title);
-    for outcome in outcomes {
+    for cell in cells {
+        let figure = |client: &str, metric| read_figure(figures, &cell.name, client, metric);
         y += 2 * ROW;
-        let speed = match outcome.cell.load {
+        let speed = match cell.load {
             Load::FlatOut => (Metric::Rate, "Messages a second (longer is better)"),
             _ => (Metric::P50, "Median latency (shorter is better)"),
         };
         let panels = [speed, (Metric::Cpu, "CPU a message (shorter is better)")];
-        shapes += &text(16, y, bold, &outcome.cell.name);
+        shapes += &text(16, y, bold, &cell.name);
         y += ROW;
         for (x, (_, caption)) in PANELS.into_iter().zip(panels) {
             shapes += &text(x, y, faint, caption);
         }
-        for client in &outcome.cell.clients {
+        for client in &cell.clients {
             y += ROW;
             let colour = match &*client.name {
                 LIMIT => "#afb8c1",
@@ -39,9 +42,8 @@ pub(super) fn draw(title: &str, outcomes: &[Outcome<'_>]) -> String {
             };
             shapes += &text(PANELS[0] - 8, y, "text-anchor=\"end\"", &client.name);
             for (x, (metric, _)) in PANELS.into_iter().zip(panels) {
-                let Some(value) = outcome.median(&client.name, metric) else { continue };
-                let all =
-                    outcome.cell.clients.iter().filter_map(|c| outcome.median(&c.name, metric));
+                let Some(value) = figure(&client.name, metric) else { continue };
+                let all = cell.clients.iter().filter_map(|c| figure(&c.name, metric));
                 let width = (value / all.fold(value, f64::max) * LONGEST_BAR).ceil() as usize;
                 let top = y - 11;
                 shapes += &format!(

@@ -48,14 +48,14 @@ impl Table {
         }
     }
 
-    /// Replaces the rows of `outcomes` in `page`, and keeps those of the other `cells`.
+    /// Replaces the rows of `outcomes` in `page`, keeps those of the other `cells`, and gives the table.
     pub(super) fn update(
         self,
         page: &mut String,
         group: &str,
         cells: &[&Cell],
         outcomes: &[Outcome<'_>],
-    ) -> Result {
+    ) -> Result<String> {
         let kind = if matches!(self, Self::Targets) { "targets" } else { "figures" };
         replace_block(page, &format!("{group} {kind}"), |old| {
             self.with_rows(cells.iter().flat_map(|cell| {
@@ -78,14 +78,22 @@ pub(super) fn replace_block(
     page: &mut String,
     name: &str,
     rewrite: impl FnOnce(&str) -> String,
-) -> Result {
+) -> Result<String> {
     let marker = format!("<!-- {name} -->\n");
     let missing = || format!("docs/performance.md has no block {:?}", marker.trim());
     let start = page.find(&marker).ok_or_else(missing)? + marker.len();
     let end = start + page[start..].find("<!-- end -->").ok_or_else(missing)?;
     let block = rewrite(&page[start..end]);
     page.replace_range(start..end, &format!("\n{block}\n"));
-    Ok(())
+    Ok(block)
+}
+
+/// The median that a `table` of figures gives.
+pub(super) fn read_figure(table: &str, work: &str, client: &str, metric: Metric) -> Option<f64> {
+    let start = format!("| {work} | {client} | ");
+    let figures = table.lines().find_map(|row| row.strip_prefix(&start))?;
+    let (_, figure) = COLUMNS.iter().zip(figures.split(" | ")).find(|(m, _)| **m == metric)?;
+    metric.parse(figure.split(" ±").next()?)
 }
 
 fn figure(outcome: &Outcome<'_>, client: &str, metric: Metric) -> String {

@@ -191,13 +191,13 @@ fn write_docs(protocol: &Protocol, cells: &[Cell], outcomes: Vec<Outcome<'_>>) -
         if outcomes.is_empty() {
             continue;
         }
-        for table in Table::BOTH {
-            table.update(&mut page, &group_name(protocol, is_headline), &group, &outcomes)?;
-        }
-        if is_headline && outcomes.len() == group.len() {
+        let name = group_name(protocol, is_headline);
+        Table::Targets.update(&mut page, &name, &group, &outcomes)?;
+        let figures = Table::Figures.update(&mut page, &name, &group, &outcomes)?;
+        if is_headline {
             let path = docs.join(format!("charts/{}.svg", protocol.name));
             fs::create_dir_all(docs.join("charts"))?;
-            fs::write(path, chart::draw(protocol.title, &outcomes))?;
+            fs::write(path, chart::draw(protocol.title, &group, &figures))?;
         }
     }
     Ok(fs::write(docs.join("performance.md"), page)?)

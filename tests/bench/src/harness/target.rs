@@ -50,15 +50,28 @@ impl Metric {
     }
 
     pub(super) fn show(self, value: f64) -> String {
+        let units = self.units();
+        let (unit, name) =
+            units.iter().find(|(unit, _)| value >= *unit).unwrap_or(&units[units.len() - 1]);
+        digits(value / unit) + name
+    }
+
+    /// The reverse of [`Metric::show`].
+    pub(super) fn parse(self, shown: &str) -> Option<f64> {
+        let value = |(unit, name): &(f64, &str)| {
+            Some(shown.strip_suffix(name)?.parse::<f64>().ok()? * unit)
+        };
+        self.units().iter().find_map(value)
+    }
+
+    fn units(self) -> &'static [(f64, &'static str)] {
         match self {
-            Self::Rate | Self::Wakeups => {
-                scaled(value, &[(1e6, " M/s"), (1e3, " k/s"), (1.0, "/s")])
-            }
+            Self::Rate | Self::Wakeups => &[(1e6, " M/s"), (1e3, " k/s"), (1.0, "/s")],
             Self::Cpu | Self::P50 | Self::P99 => {
-                scaled(value, &[(1.0, " s"), (1e-3, " ms"), (1e-6, " µs"), (1e-9, " ns")])
+                &[(1.0, " s"), (1e-3, " ms"), (1e-6, " µs"), (1e-9, " ns")]
             }
-            Self::Memory => scaled(value, &[(1e6, " MB")]),
-            Self::Allocations | Self::Batching => digits(value),
+            Self::Memory => &[(1e6, " MB")],
+            Self::Allocations | Self::Batching => &[(1.0, "")],
         }
     }
 
@@ -76,12 +89,6 @@ impl Metric {
             Self::Wakeups => Some(sample.wakeups as f64 / seconds),
         }
     }
-}
-
-fn scaled(value: f64, units: &[(f64, &str)]) -> String {
-    let (unit, name) =
-        units.iter().find(|(unit, _)| value >= *unit).unwrap_or(&units[units.len() - 1]);
-    digits(value / unit) + name
 }
 
 /// Three significant digits, or four decimals.

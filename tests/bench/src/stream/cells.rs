@@ -31,14 +31,20 @@ fn headline() -> Vec<Cell> {
     };
     let singly =
         |trial: &Trial| store(&Trial { load: Load::OneAtATime, ..trial.clone() }, Feature::None);
+    let full_window = |trial: &Trial| {
+        create(trial, Feature::None)?;
+        limit::publish_full_window(trial).map(drop)
+    };
     let batches = Cell::headline("publish 100 B in sub-entry batches", 500_000, Bytes(100));
     let one_at_a_time = Cell::headline("one confirm at a time", 2_000, Bytes(100));
     vec![
         consume("consume 100 B", 4_000_000, 100, 5.0)
             .target(Cpu.at_most(0.1).of(PEER))
             .target(Allocations.at_most(0.01)),
-        consume("consume 1 kB", 600_000, 1_000, 5.0).target(Cpu.at_most(0.1).of(PEER)),
-        consume("consume 16 kB", 20_000, 16_000, 10.0).target(Cpu.at_most(0.05).of(PEER)),
+        consume("consume 1 kB", 1_000_000, 1_000, 5.0).target(Cpu.at_most(0.1).of(PEER)),
+        consume("consume 16 kB", 60_000, 16_000, 10.0)
+            .before_all(full_window)
+            .target(Cpu.at_most(0.05).of(PEER)),
         consume("consume 100 B, one message a chunk", 10_000, 100, 4.0).before_all(singly),
         publish("publish 100 B", 1_000_000, 100, 0.1).target(Allocations.at_most(0.01)),
         fresh_streams(batches, BATCHES)
@@ -81,17 +87,15 @@ fn bodies() -> Vec<Cell> {
     let sizes = [
         ("empty", Bytes(0), 600_000),
         ("10 B", Bytes(10), 600_000),
-        ("16 kB", Bytes(16_000), 8_000),
+        ("16 kB", Bytes(16_000), 15_000),
         ("900 kB", Bytes(900_000), 200),
         ("mixed sizes", Mixed, 60_000),
     ];
     let pairs = sizes.map(|(name, size, messages)| {
         let cell = |verb| Cell::matrix(format!("bodies: {verb} {name}"), messages, size);
-        // The headline has consumed 16 kB already.
-        let consume = (size != Bytes(16_000)).then(|| consuming(cell("consume"), Feature::None));
-        [Some(publishing(cell("publish"), Feature::None)), consume]
+        [publishing(cell("publish"), Feature::None), consuming(cell("consume"), Feature::None)]
     });
-    pairs.into_iter().flatten().flatten().collect()
+    pairs.into_iter().flatten().collect()
 }
 
 fn features() -> Vec<Cell> {

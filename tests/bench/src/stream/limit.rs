@@ -9,7 +9,7 @@ use tickmq_core::bytes::{Buf, BufMut, Bytes};
 use tickmq_core::stream::wire::{ClientFrame, Offset, Request, ServerFrame, Tune};
 
 use super::{Feature, HOST, SUB_ENTRY_MESSAGES};
-use crate::harness::{Load, Result, Sample, Trial};
+use crate::harness::{Load, Result, Sample, Trial, WINDOW};
 
 const CONFIRM: u16 = 0x03;
 const DELIVER: u16 = 0x08;
@@ -20,15 +20,20 @@ const CREDIT_BYTES: usize = 8 << 20;
 
 /// Publishes each message as an entry of its own.
 pub(super) fn publish(trial: &Trial) -> Result<Sample> {
-    publish_entries(trial, None)
+    publish_entries(trial, super::window(trial.size), None)
+}
+
+/// As [`publish`], with no bound in bytes. The broker makes much larger chunks of large messages.
+pub(super) fn publish_full_window(trial: &Trial) -> Result<Sample> {
+    publish_entries(trial, WINDOW, None)
 }
 
 /// Publishes in uncompressed sub-entry batches.
 pub(super) fn publish_batches(trial: &Trial) -> Result<Sample> {
-    publish_entries(trial, Some(SUB_ENTRY_MESSAGES.into()))
+    publish_entries(trial, WINDOW, Some(SUB_ENTRY_MESSAGES.into()))
 }
 
-fn publish_entries(trial: &Trial, batch: Option<u64>) -> Result<Sample> {
+fn publish_entries(trial: &Trial, window: usize, batch: Option<u64>) -> Result<Sample> {
     let mut socket = Socket::open(trial)?;
     let (reference, stream) = (String::new(), trial.name.clone());
     socket.request(Request::DeclarePublisher { publisher: 0, reference, stream })?;
@@ -37,7 +42,7 @@ fn publish_entries(trial: &Trial, batch: Option<u64>) -> Result<Sample> {
     let entries = trial.messages.div_ceil(per_entry);
     let window = match trial.load {
         Load::OneAtATime => 1,
-        _ => super::window(trial.size) as u64 / per_entry,
+        _ => window as u64 / per_entry,
     };
     let (mut sent, mut confirmed) = (0, 0);
     while confirmed < entries {
