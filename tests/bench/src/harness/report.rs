@@ -99,7 +99,7 @@ pub(super) fn read_figure(table: &str, work: &str, client: &str, metric: Metric)
 fn figure(outcome: &Outcome<'_>, client: &str, metric: Metric) -> String {
     let Some(median) = outcome.median(client, metric) else { return String::new() };
     match (metric, outcome.spread(client, metric)) {
-        (Metric::Rate | Metric::Cpu | Metric::P50, Some(spread)) => {
+        (Metric::Rate | Metric::Cpu | Metric::P50, Some(spread)) if spread > 0.0 => {
             format!("{} ±{:.0}%", metric.show(median), spread * 100.0)
         }
         _ => metric.show(median),

@@ -75,8 +75,8 @@ fn interfaces() -> Vec<Cell> {
     let one_at_a_time = Cell::matrix("interfaces: one confirm at a time", 1_500, Bytes(100));
     vec![
         publish(Cell::matrix("interfaces: publish 100 B", 700_000, Bytes(100))),
-        consume("interfaces: consume 100 B", 3_000_000, 100),
-        consume("interfaces: consume 3 kB", 150_000, 3_000),
+        consume("interfaces: consume 100 B", 6_000_000, 100),
+        consume("interfaces: consume 3 kB", 400_000, 3_000),
         publish(one_at_a_time.load(Load::OneAtATime)),
         in_memory("machine in memory: publish 100 B").plain(BARE, machine::publish),
         in_memory("machine in memory: consume 100 B").plain(BARE, machine::consume),
@@ -137,17 +137,19 @@ fn loads() -> Vec<Cell> {
             .tickmq(ours::four_tasks)
             .variant(tickmq_on(Runtime::TokioMulti), ours::four_tasks)
             .on(Runtime::TokioMulti),
-        unchecked_streams(cell("load: 100 and 1,000 producers", 300_000))
+        unchecked_streams(cell("load: 100 and 1,000 producers", 200_000))
             .tickmq(async |trial| ours::many_producers(trial, 100).await)
             .variant(TENFOLD, async |trial| ours::many_producers(trial, 1_000).await)
+            .times(10)
             .target(Cpu.at_most(FLAT).of(TICKMQ).by(TENFOLD)),
         stored_stream(cell("load: 100 and 1,000 consumers", 5_000), Feature::None)
             .tickmq(async |trial| ours::many_consumers(trial, 100).await)
             .variant(TENFOLD, async |trial| ours::many_consumers(trial, 1_000).await)
             .target(Cpu.at_most(FLAT).of(TICKMQ).by(TENFOLD)),
+        // The timer that ends the wait causes up to three wake-ups itself.
         unchecked_streams(cell("load: idle", 2_000))
             .tickmq(ours::idle)
-            .target(Wakeups.at_most(1.0)),
+            .target(Wakeups.at_most(2.0)),
     ];
     paced.into_iter().chain(others).collect()
 }

@@ -7,6 +7,7 @@ mod limit;
 mod machine;
 mod ours;
 mod peer;
+mod simulator;
 
 use tickmq_core::stream::wire::Compression;
 use tickmq_suite::rabbitmq::Node;
@@ -25,7 +26,7 @@ const REGIONS: [&str; 4] = ["emea", "apac", "latam", "north-america"];
 
 /// The benchmarks in memory.
 pub fn memory_cells() -> Vec<Cell> {
-    codec::cells()
+    [codec::cells(), simulator::cells()].into_iter().flatten().collect()
 }
 
 /// What a cell uses beyond plain messages on a plain stream.

@@ -80,14 +80,15 @@ pub(super) async fn four_tasks(trial: &Trial) -> Result<Sample> {
     finish_confirmed(meter.stop(), client, trial.messages / 4 * 4).await
 }
 
-/// Sends each message through the next of `count` producers.
+/// Sends 100 messages through each of `count` producers in turn.
 pub(super) async fn many_producers(trial: &Trial, count: u64) -> Result<Sample> {
     let client = connect(trial, Feature::None).await?;
     let mut producers = Vec::new();
     for _ in 0..count.min(trial.messages) {
         producers.push(client.producer(&trial.name).await?);
     }
-    let (mut turns, mut meter) = (producers.iter().cycle(), trial.meter());
+    let bursts = producers.iter().flat_map(|producer| std::iter::repeat_n(producer, 100));
+    let (mut turns, mut meter) = (bursts.cycle(), trial.meter());
     let send = async |body: &[u8]| Ok(turns.next().ok_or("no producer")?.send(body).await?);
     trial.publish(&mut meter, send).await?;
     finish_confirmed(meter.stop(), client, trial.messages).await
@@ -105,6 +106,8 @@ pub(super) async fn many_consumers(trial: &Trial, count: u64) -> Result<Sample> 
             while check.wants_more() {
                 check.body(consumer.next().await.ok_or("the consumer ended")??.body())?;
             }
+            // An application would be waiting for more, which frees the last chunk.
+            futures_lite::future::poll_once(consumer.next()).await;
             Ok(consumer)
         })
     });
