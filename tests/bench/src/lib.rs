@@ -8,6 +8,9 @@ pub mod nsq;
 #[cfg(feature = "stream")]
 pub mod stream;
 
+#[cfg(feature = "stream")]
+mod simulator;
+
 use harness::{Cell, Protocol, Server};
 
 /// The protocols of this build.
@@ -28,6 +31,8 @@ fn memory_cells() -> Vec<Cell> {
         stream::memory_cells(),
         #[cfg(feature = "nsq")]
         nsq::memory_cells(),
+        #[cfg(feature = "stream")]
+        simulator::cells(),
     ];
     of_each_protocol.into_iter().flatten().collect()
 }

@@ -44,7 +44,8 @@ impl Stage {
             cluster = cluster.version(3, 13, 7);
         }
         let (broker, config) = start(&sim, cluster)?;
-        let timeout = pick(&sim, [1, 10]) * SECOND;
+        // Finding one node through a load balancer can take more than a second of handshakes.
+        let timeout = pick(&sim, [if is_balanced { 10 } else { 1 }, 10]) * SECOND;
         let config = config
             .heartbeat(pick(&sim, [1, 2, 10]) * SECOND)
             .connect_timeout(timeout)
