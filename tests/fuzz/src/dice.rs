@@ -78,8 +78,11 @@ impl<'a> Dice<'a> {
         Duration::from_millis(self.pick(&[1, 20, 100, 1_000, 3_000, 11_000, 40_000]))
     }
 
-    /// Bytes of the input, after their 16-bit little-endian length.
+    /// Mostly a few bytes of the input; after a 255, as many as 16 little-endian bits say.
     pub fn bytes(&mut self) -> &'a [u8] {
+        if self.byte() < 255 {
+            return self.few_bytes();
+        }
         let len = u16::from_le_bytes([self.byte(), self.byte()]);
         self.up_to(len.into())
     }

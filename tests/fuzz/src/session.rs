@@ -113,7 +113,7 @@ impl<A: Application> Session<A> {
             0 | 1 => {}
             2 => session.outwait("an outcome", |turn| turn.ledger.is_balanced()),
             _ => {
-                session.act(|_, turn| turn.machine.close(turn.now));
+                session.close();
                 session.outwait("the close", |turn| turn.machine.is_finished());
             }
         }
@@ -185,11 +185,12 @@ impl<A: Application> Session<A> {
                 let deadline = self.turn.machine.deadline().unwrap_or(self.turn.now);
                 self.pass((deadline - self.turn.now).min(PATIENCE));
             }
-            _ if dice.flag() => self.abort(),
-            _ => {
-                trace!(self, "close");
-                self.act(|_, turn| turn.machine.close(turn.now));
-            }
+            // Little can follow an end, so ends are rare.
+            _ => match dice.below(16) {
+                0 => self.abort(),
+                1 | 2 => self.close(),
+                _ => self.converse(),
+            },
         }
     }
 
@@ -233,6 +234,11 @@ impl<A: Application> Session<A> {
             };
             self.pass(deadline - self.turn.now);
         }
+    }
+
+    fn close(&mut self) {
+        trace!(self, "close");
+        self.act(|_, turn| turn.machine.close(turn.now));
     }
 
     fn abort(&mut self) {
