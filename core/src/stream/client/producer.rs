@@ -138,6 +138,8 @@ impl Sending<'_> {
     ///
     /// The broker confirms and drops a message whose id is not above all earlier ones. That makes
     /// a replay harmless, and it means that new messages must be sent in the order of their ids.
+    ///
+    /// If one times out, the producer ends, since no replay could fill a gap that it left.
     #[inline]
     pub fn id(self, id: u64) -> Self {
         Self { id: Some(id), ..self }

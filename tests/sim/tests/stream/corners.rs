@@ -9,7 +9,7 @@ use tickmq_sim::model::Direction;
 use tickmq_sim::stream::Cluster;
 use tickmq_sim::{Fault, Network, check, simulate};
 
-use crate::fixtures::{MILLISECOND, SECOND, STREAM, append, connect, next, stored, take};
+use crate::fixtures::{MILLISECOND, SECOND, STREAM, append, connect, next, numbers, stored, take};
 
 #[test]
 fn dropping_a_failed_producer_does_not_disturb_the_one_that_is_opening_under_its_name() {
@@ -49,6 +49,31 @@ fn a_reopened_producer_loses_nothing_to_late_messages_of_the_last_one() {
         sim.sleep(100 * MILLISECOND).await;
         second.send("new").await?.await?;
         assert_eq!(stored(&broker), ["late", "new"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_import_that_met_a_long_outage_is_complete_once_it_is_run_again() {
+    simulate(0..5, async |sim| {
+        let (broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let rows = numbers(1..7);
+        let import = async || {
+            let producer = client.producer(STREAM).name("import").await?;
+            let stored = producer.last_publishing_id().unwrap_or(0);
+            for (id, row) in (1..).zip(&rows).skip(stored as usize) {
+                producer.send(row).id(id).await?;
+                sim.sleep(10 * SECOND).await;
+            }
+            producer.close().await
+        };
+        let outage = async {
+            sim.sleep(5 * SECOND).await;
+            broker.suffer(Fault::Crash(0), 40 * SECOND).await;
+        };
+        assert!(zip(import(), outage).await.0.is_err());
+        import().await?;
+        assert_eq!(stored(&broker), rows);
         Ok(())
     });
 }

@@ -29,6 +29,7 @@ pub struct Label<'a> {
 pub(super) struct Encoder {
     batching: Batching,
     is_named: bool,
+    has_chosen_ids: bool,
     numbering: Numbering,
     /// What a frame can hold of the bytes that the window keeps.
     max_run_bytes: usize,
@@ -40,7 +41,7 @@ pub(super) struct Encoder {
 impl Encoder {
     pub(super) fn new(batching: Batching, is_named: bool) -> Self {
         let (numbering, sub_entries) = (Numbering::after(0), VecDeque::new());
-        Self { batching, is_named, numbering, max_run_bytes: 0, sub_entries }
+        Self { batching, is_named, has_chosen_ids: false, numbering, max_run_bytes: 0, sub_entries }
     }
 
     pub(super) fn batching(&self) -> Batching {
@@ -53,6 +54,10 @@ impl Encoder {
 
     pub(super) fn last_id(&self) -> u64 {
         self.numbering.last_id()
+    }
+
+    pub(super) fn has_chosen_ids(&self) -> bool {
+        self.has_chosen_ids
     }
 
     pub(super) fn set_frame_max(&mut self, frame_max: usize) {
@@ -73,6 +78,7 @@ impl Encoder {
         message.validate()?;
         if label.id.is_some() || !label.filter_value.is_empty() {
             self.check_label(label)?;
+            self.has_chosen_ids |= label.id.is_some();
         }
         let len = message.encoded_len();
         let before_length = match self.batching {

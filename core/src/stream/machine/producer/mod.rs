@@ -179,6 +179,13 @@ impl Producer {
                 if is_up { "the broker is not confirming" } else { "the stream cannot be reached" };
             let message = format!("no confirm in {:?}: {why}", self.window.limits().timeout);
             let error = Error::new(ErrorKind::Timeout, message).about(&self.stream);
+            // Were a later id stored, the broker would confirm a replay of these and drop it.
+            if self.encoder.has_chosen_ids() {
+                self.abandon(self.window.tickets().end, &error, net);
+                let message = "a message with an id of your own timed out: \
+                               open the producer again, and replay from there";
+                return self.fail(now, &Error::new(ErrorKind::Closed, message), net);
+            }
             self.abandon(end, &error, net);
             self.encoder.forget_settled(&self.window);
             self.schedule_if_due(net);
