@@ -1,7 +1,7 @@
 //! The content header: a body's size, and the 14 properties of a message.
 
 use super::field::{Decoder, Encoder};
-use super::{Frame, FrameKind, MAX_NESTING, Table, Text};
+use super::{Frame, FrameKind, MAX_NESTING, Table, Text, Value};
 use crate::Result;
 use crate::buffer::{Malformed, Reader};
 
@@ -98,6 +98,11 @@ properties! {
 }
 
 impl Properties<'_> {
+    /// The value of one header.
+    pub fn header(&self, name: impl AsRef<[u8]>) -> Option<Value<'_>> {
+        self.headers.as_ref()?.get(name)
+    }
+
     /// Appends the header frame for a body of `body_size` bytes.
     #[inline]
     pub fn encode(&self, channel: u16, body_size: usize, out: &mut Vec<u8>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! AMQP 0-9-1 on every runtime, on the model broker and on RabbitMQ.
 
+#[cfg(feature = "stream")]
+mod bridge;
 mod brokers;
 mod consuming;
 mod faults;
