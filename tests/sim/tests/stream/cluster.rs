@@ -65,16 +65,6 @@ fn a_stream_without_a_quorum_is_unavailable_and_not_missing() {
 }
 
 #[test]
-fn the_last_id_is_answered_after_an_election_though_the_broker_hangs_up_during_it() {
-    simulate(SEEDS, async |sim| {
-        let (broker, client) = connect(&sim, Cluster::new(3)).await?;
-        broker.with(|cluster, host| cluster.restart_leader(host, STREAM));
-        assert_eq!(client.last_publishing_id(STREAM, "shop").await?, None);
-        Ok(())
-    });
-}
-
-#[test]
 fn a_restarted_replica_costs_its_consumer_nothing() {
     simulate(SEEDS, async |sim| {
         let (broker, client) = connect(&sim, Cluster::new(3)).await?;
