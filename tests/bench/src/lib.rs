@@ -2,6 +2,8 @@
 //!
 //! Each protocol has a module that lists its [`Cell`]s and starts its server.
 
+#[cfg(feature = "amqp")]
+pub mod amqp;
 pub mod harness;
 #[cfg(feature = "nsq")]
 pub mod nsq;
@@ -18,6 +20,8 @@ pub fn protocols() -> Vec<Protocol> {
     vec![
         #[cfg(feature = "stream")]
         stream::PROTOCOL,
+        #[cfg(feature = "amqp")]
+        amqp::PROTOCOL,
         #[cfg(feature = "nsq")]
         nsq::PROTOCOL,
         Protocol { name: "memory", title: "In memory", start: no_server, cells: memory_cells },
@@ -29,6 +33,8 @@ fn memory_cells() -> Vec<Cell> {
     let of_each_protocol: Vec<Vec<Cell>> = vec![
         #[cfg(feature = "stream")]
         stream::memory_cells(),
+        #[cfg(feature = "amqp")]
+        amqp::memory_cells(),
         #[cfg(feature = "nsq")]
         nsq::memory_cells(),
         #[cfg(feature = "stream")]
