@@ -48,6 +48,13 @@ impl Consumer {
         self.handle().with_now(|core, now| core.machine.cancel_consumer(now, self.channel.id()));
     }
 
+    /// Returns every unsettled message to the queue, and goes on consuming. The deliveries that
+    /// the application holds become stale.
+    pub fn redeliver(&self) -> Operation<()> {
+        let id = self.channel.id();
+        self.channel.client.ask(move |machine, now| machine.redeliver(now, id), drop)
+    }
+
     /// Sends the acknowledgements made so far, and returns every unsettled message to the queue.
     ///
     /// # Cancel safety

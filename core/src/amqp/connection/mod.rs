@@ -164,7 +164,9 @@ impl Connection {
         mut message: Message<'_>,
         mandatory: bool,
     ) -> Result<()> {
-        self.usable(channel)?;
+        if self.usable(channel)?.asked == Some(Method::TxCommit.id()) {
+            return Err(Error::invalid("nothing may be published until the commit is answered"));
+        }
         let (frame_max, max_body_bytes) = (self.tuning.frame_max, self.config.max_message_bytes);
         let framing = Framing { channel, frame_max, max_body_bytes, mandatory, persistent: false };
         framing.encode_head(target, &mut message, &mut self.scratch.0)?;

@@ -67,6 +67,7 @@ pub(super) enum Step {
     /// Prepares the channel for its owner.
     Setup(Method<'static>),
     Cancel(String),
+    Recover,
     Get(String),
     Commit(Box<Commit>),
     Request(Request),
@@ -186,6 +187,10 @@ impl ClientMachine {
     }
 
     fn start_call(&mut self, now: Time, lane: Lane, mut call: Call) {
+        if let (Step::Recover, Owner::Consumer(consumer)) = (&call.step, self.owner(lane)) {
+            self.write_acks(consumer);
+            self.revoke(consumer);
+        }
         match self.send_step(lane, &mut call.step) {
             Ok(Some(id)) => self.await_reply(now, lane, Phase::Calling(call, id)),
             Ok(None) => {}

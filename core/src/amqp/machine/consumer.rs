@@ -148,6 +148,18 @@ impl ClientMachine {
         self.enqueue(now, lane, Call::internal(cancel));
     }
 
+    /// Has the broker deliver every unsettled message again, with `basic.recover`.
+    pub fn redeliver(&mut self, now: Time, id: ConsumerId) -> Result<RequestId> {
+        let consumer = self.consumers.get(&id).ok_or_else(|| self.gone("consumer"))?;
+        let is_redelivered_to =
+            consumer.subscription.as_ref().is_some_and(Subscription::can_redeliver);
+        if !is_redelivered_to || consumer.transaction.is_some() {
+            let message = "nothing is redelivered from a stream, without acks or in a transaction";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(self.make_call(now, consumer.lane, Step::Recover))
+    }
+
     /// Sends the acknowledgements made so far and closes the consumer's channel. The broker takes
     /// back every delivery that is not settled.
     pub fn close_consumer(&mut self, now: Time, id: ConsumerId) -> RequestId {
@@ -190,6 +202,10 @@ impl ClientMachine {
 
     pub(super) fn on_deliveries(&mut self, now: Time, id: ConsumerId, batch: Batch) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        if matches!(self.channels[&consumer.lane].step_in_flight(), Some(Step::Recover)) {
+            // They were sent before the broker read the request, which takes them back too.
+            return;
+        }
         let (side, generation, tags) = (consumer.lane.side, consumer.generation, batch.tags());
         let subscription = consumer.subscription.as_mut();
         let Some(subscription) =
@@ -206,6 +222,9 @@ impl ClientMachine {
         self.output.emit(Event::Delivered { consumer: id, generation, batch });
         if is_overfull && !was_overfull {
             self.note_overfull(side, true);
+        }
+        // A new connection is not paused until here, so that it can restore the topology first.
+        if is_overfull {
             self.pace_reads(now, side);
         }
     }
@@ -252,15 +271,11 @@ impl ClientMachine {
             || consumer.phase == Phase::Ready && code.is_some();
         subscription.was_cut_off |= is_cut_off;
         if !may_go_on {
-            let was_at_work = !matches!(consumer.phase, Phase::Opening(_));
-            let cause = if is_missing && was_at_work {
-                cause.context("the queue was deleted")
-            } else {
-                cause
-            };
-            if is_missing {
+            let is_deleted = is_missing && !matches!(consumer.phase, Phase::Opening(_));
+            if is_deleted {
                 self.record.forget_queue(&queue);
             }
+            let cause = if is_deleted { cause.context("the queue was deleted") } else { cause };
             return self.end_consumer(now, id, Some(cause));
         }
         if consumer.phase == Phase::Ready {
@@ -276,7 +291,7 @@ impl ClientMachine {
     }
 
     /// Makes every delivery so far stale.
-    fn revoke(&mut self, id: ConsumerId) {
+    pub(super) fn revoke(&mut self, id: ConsumerId) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
         (consumer.generation.0, consumer.acks) = (consumer.generation.0 + 1, Acks::default());
         if consumer.subscription.as_ref().is_some_and(Subscription::is_redelivered_to) {

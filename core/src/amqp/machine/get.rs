@@ -37,15 +37,15 @@ impl ClientMachine {
     }
 
     fn getter(&mut self, now: Time, queue: &str) -> Result<ConsumerId> {
+        // A queue that this client has not declared could be a stream.
+        let usual = if self.record.queue(queue).is_some() { Side::Main } else { Side::Aside };
+        let side = self.side_to_read(queue, usual);
         let id = match self.getters.get(queue) {
-            Some(&id) => id,
-            None => {
-                // A queue that this client has not declared could be a stream.
-                let usual =
-                    if self.record.queue(queue).is_some() { Side::Main } else { Side::Aside };
-                let side = self.side_to_read(queue, usual);
+            Some(id) if self.consumers[id].lane.side == side => *id,
+            _ => {
                 let (id, _) = self.add_consumer(side, None, None)?;
-                *self.getters.entry(queue.to_owned()).or_insert(id)
+                self.getters.insert(queue.to_owned(), id);
+                id
             }
         };
         self.timers.set(Timer::IdleGetter(id), now + IDLE_TIME);

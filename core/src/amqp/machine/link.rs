@@ -287,7 +287,6 @@ impl ClientMachine {
             self.begin_restoring(now);
         }
         self.advance_all(now, side);
-        self.pace_reads(now, side);
     }
 
     /// Counts a consumer that has gone over its bound of unread bytes, or back under it.

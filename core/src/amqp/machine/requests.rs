@@ -190,6 +190,7 @@ impl ClientMachine {
             Step::Cancel(tag) => {
                 Method::BasicCancel { consumer_tag: (&*tag).into(), no_wait: false }
             }
+            Step::Recover => Method::BasicRecover { requeue: true },
             Step::Get(queue) => {
                 Method::BasicGet { queue: self.record.current_name(queue).into(), no_ack: false }
             }
@@ -223,7 +224,7 @@ impl ClientMachine {
             _ => Answer::Done,
         };
         match call.step {
-            Step::Setup(_) => {}
+            Step::Setup(_) | Step::Recover => self.answer(call.request, Ok(answer)),
             Step::Cancel(_) => self.on_cancelled(lane),
             Step::Get(_) => self.on_got(now, lane, call.request, reply),
             Step::Commit(_) => self.on_committed(lane, call.request),

@@ -109,6 +109,10 @@ impl Subscription {
         self.next_offset.take().is_some()
     }
 
+    pub(super) fn can_redeliver(&self) -> bool {
+        self.is_redelivered_to() && self.source != Source::Stream
+    }
+
     /// Whether the broker delivers again what was unsettled when a channel ended.
     pub(super) fn is_redelivered_to(&self) -> bool {
         !self.options.no_ack && self.next_offset.is_none()

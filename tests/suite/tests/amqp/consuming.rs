@@ -13,6 +13,7 @@ scenarios!([model, rabbitmq]:
     only_acknowledged_messages_leave_the_queue,
     the_prefetch_bounds_unsettled_deliveries,
     a_refused_message_is_requeued_or_dropped,
+    unsettled_messages_are_redelivered_on_request,
     a_cancelled_consumer_ends_after_what_was_on_its_way,
     a_dropped_consumer_requeues_what_it_had_not_handed_out,
     consumers_can_be_exclusive_single_or_preferred,
@@ -81,6 +82,20 @@ async fn a_refused_message_is_requeued_or_dropped(rt: Runtime, broker: Broker) -
     assert_eq!(receive(&mut consumer, 2).await?, ["nacked", "rejected"]);
     consumer.close().await?;
     assert_eq!(client.inspect_queue(&queue).await?.messages, 0);
+    Ok(client.close().await?)
+}
+
+async fn unsettled_messages_are_redelivered_on_request(rt: Runtime, broker: Broker) -> Outcome {
+    let client = broker.connect(rt).await?;
+    let mut consumer = client.consumer(queue_with(&client, &["1", "2", "3"]).await?).await?;
+    receive(&mut consumer, 1).await?;
+    let held = next(&mut consumer).await?;
+    consumer.redeliver().await?;
+    assert_eq!(held.ack(), Settlement::Stale);
+    let mut again = receive(&mut consumer, 2).await?;
+    again.sort();
+    assert_eq!(again, ["2", "3"]);
+    assert_quiet(&mut consumer).await;
     Ok(client.close().await?)
 }
 

@@ -4,8 +4,11 @@
 mod bridge;
 mod brokers;
 mod consuming;
+mod examples;
 mod faults;
 mod fixtures;
+mod interop;
+mod memory;
 mod publishing;
 mod recovery;
 mod requests;

@@ -21,6 +21,70 @@ scenarios!([model, rabbitmq]:
     what_rabbitmq_answers_with_a_hang_up_disturbs_no_consumer,
 );
 
+scenarios!([rabbitmq] on [smol]: no_bad_argument_costs_the_connection);
+
+async fn no_bad_argument_costs_the_connection(rt: Runtime, broker: Broker) -> Outcome {
+    let client = broker.connect(rt).await?;
+    let (queue, stream) =
+        (queue_with(&client, &[]).await?, client.declare_queue(unique("s")).stream().await?.name);
+    let long = "é".repeat(200);
+    let values = [
+        Value::Void,
+        (-1).into(),
+        "odd".into(),
+        long.as_str().into(),
+        Array::from_iter([1]).into(),
+    ];
+    let mut lost = Vec::new();
+    let mut note = |what: &str, value: &Value<'_>, error: Option<tickmq_core::Error>| {
+        if client.statistics().recoveries > lost.len() as u64 {
+            lost.push(format!("{what} = {:.30}: {error:?}", format!("{value:?}")));
+        }
+    };
+    for value in &values {
+        for name in [
+            "x-queue-type",
+            "x-overflow",
+            "x-expires",
+            "x-max-priority",
+            "x-dead-letter-exchange",
+            "x-dead-letter-routing-key",
+            "x-queue-leader-locator",
+            "x-max-age",
+            "x-single-active-consumer",
+        ] {
+            note(
+                name,
+                value,
+                client.declare_queue(unique("q")).argument(name, value.clone()).await.err(),
+            );
+        }
+        let declare = client.declare_exchange(unique("x"), ExchangeKind::Direct);
+        note(
+            "alternate-exchange",
+            value,
+            declare.argument("alternate-exchange", value.clone()).await.err(),
+        );
+        note(
+            "x-match",
+            value,
+            client.bind_queue(&queue, "amq.headers").argument("x-match", value.clone()).await.err(),
+        );
+        for (source, name) in [
+            (&queue, "x-priority"),
+            (&stream, "x-stream-offset"),
+            (&stream, "x-stream-filter"),
+            (&stream, "x-stream-match-unfiltered"),
+        ] {
+            note(name, value, client.consumer(source).argument(name, value.clone()).await.err());
+        }
+        let kind = ExchangeKind::Plugin(format!("{:.120}", value.as_str().unwrap_or_default()));
+        note("the kind", value, client.declare_exchange(unique("x"), kind).await.err());
+    }
+    assert!(lost.is_empty(), "{lost:#?}");
+    Ok(client.close().await?)
+}
+
 async fn each_kind_of_exchange_routes_by_its_rule(rt: Runtime, broker: Broker) -> Outcome {
     let client = broker.connect(rt).await?;
     let keys = ["a", "a.b", "a.b.c", "*"];
