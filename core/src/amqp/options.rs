@@ -8,6 +8,7 @@ use super::wire::{Table, Value};
 use crate::{Error, Result, SendLimits};
 
 pub(super) const STREAM_OFFSET: &str = "x-stream-offset";
+pub(super) const STREAM_FILTER: &str = "x-stream-filter";
 
 /// The settings of a producer. The defaults lose nothing.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -102,13 +103,16 @@ impl ConsumerOptions {
     pub(super) fn validate(&self, is_stream: bool) -> Result<()> {
         check_name(&self.queue)?;
         self.tag.as_deref().map_or(Ok(()), check_name)?;
-        // RabbitMQ answers either of these by closing the whole connection.
+        // RabbitMQ answers most of these by closing the whole connection.
         let fault = match self.arguments.get(STREAM_OFFSET) {
             start if self.no_ack && (is_stream || start.is_some()) => {
                 "a stream queue cannot be consumed without acknowledgements"
             }
-            Some(Value::Text(text)) if !text.as_str().is_some_and(is_offset_text) => {
+            Some(start) if !is_offset(&start) => {
                 "x-stream-offset must be first, last, next, a number, a timestamp or an age like 1h"
+            }
+            _ if !self.arguments.get(STREAM_FILTER).as_ref().is_none_or(is_filter) => {
+                "x-stream-filter must be a string or an array of strings"
             }
             _ if self.max_unread_bytes == 0 => "max_unread_bytes must be above zero",
             _ => return Ok(()),
@@ -117,7 +121,15 @@ impl ConsumerOptions {
     }
 }
 
-fn is_offset_text(text: &str) -> bool {
+fn is_filter(filter: &Value<'_>) -> bool {
+    let is_text = |value: &Value<'_>| matches!(value, Value::Text(_));
+    is_text(filter) || matches!(filter, Value::Array(all) if all.iter().all(|it| is_text(&it)))
+}
+
+fn is_offset(start: &Value<'_>) -> bool {
+    let Some(text) = start.as_str() else {
+        return matches!(start, Value::Timestamp(_)) || start.as_i64().is_some();
+    };
     let age = text.strip_suffix(['Y', 'M', 'D', 'h', 'm', 's']);
     let is_count = |digits: &str| !digits.starts_with('+') && digits.parse::<u64>().is_ok();
     matches!(text, "first" | "last" | "next") || age.is_some_and(is_count)

@@ -235,6 +235,19 @@ impl Request {
         [self.subject()].into_iter().chain(source)
     }
 
+    /// Whether a refusal could quote a value that is not ASCII, which RabbitMQ may fail to encode.
+    pub(super) fn has_foreign_text(&self) -> bool {
+        let (kind, arguments) = match self {
+            Self::DeclareExchange(exchange) => (exchange.kind.name(), &exchange.arguments),
+            Self::DeclareQueue(Queue { arguments, .. }) | Self::Bind(Binding { arguments, .. }) => {
+                ("", arguments)
+            }
+            _ => return false,
+        };
+        let is_foreign = |value| matches!(value, Value::Text(text) if !text.as_bytes().is_ascii());
+        !kind.is_ascii() || arguments.iter().any(|(_, value)| is_foreign(value))
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         if !matches!(self, Self::DeclareQueue(queue) if queue.name.is_empty()) {
             self.names().try_for_each(check_name)?;

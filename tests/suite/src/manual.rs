@@ -8,6 +8,7 @@ macro_rules! pages {
 }
 
 pages! {
+    amqp: "docs/amqp.md",
     runtimes: "docs/runtimes.md",
     streams: "docs/streams.md",
 }

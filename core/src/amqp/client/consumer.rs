@@ -10,7 +10,7 @@ use futures_core::Stream;
 use super::delivery::Channel;
 use super::router::{Asked, Handle, Inbox, put_back};
 use super::{Builder, Delivery, Transaction};
-use crate::amqp::options::STREAM_OFFSET;
+use crate::amqp::options::{STREAM_FILTER, STREAM_OFFSET};
 use crate::amqp::{Array, Batch, ConsumerOptions, Generation, Offset, Value};
 use crate::handle::{Budget, receiver_methods};
 use crate::{Operation, Result};
@@ -193,7 +193,7 @@ impl Builder<ConsumerOptions> {
     /// Has a stream queue skip chunks in which no message has one of `values` in its header
     /// `x-stream-filter-value`. Other messages can still come, so check the header.
     pub fn filter(self, values: impl IntoIterator<Item: Into<String>>) -> Self {
-        self.argument("x-stream-filter", Array::from_iter(values.into_iter().map(Into::into)))
+        self.argument(STREAM_FILTER, Array::from_iter(values.into_iter().map(Into::into)))
     }
 
     /// Has a [`filter`](Self::filter) also pass messages that have no filter value.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Answer;
-use crate::amqp::{Binding, Destination, Exchange, Queue, Request};
+use crate::amqp::{Binding, Destination, Exchange, Queue, Request, Table};
 
 /// A queue that the broker named is filed under its first name, which the application knows.
 #[derive(Debug, Default)]
@@ -101,17 +101,17 @@ impl Record {
     pub(super) fn forget_queue(&mut self, name: &str) {
         self.queues.remove(name);
         self.renamed.remove(name);
-        self.forget_bindings(
-            |binding| matches!(&binding.destination, Destination::Queue(q) if q == name),
-        );
+        let first = Binding::new(Destination::Queue(name.to_owned()), "");
+        let bound =
+            self.bindings.range(&first..).take_while(|it| it.destination == first.destination);
+        self.forget_bindings(bound.cloned().collect());
     }
 
     pub(super) fn forget_exchange(&mut self, name: &str) {
         self.exchanges.remove(name);
-        self.forget_bindings(|binding| {
-            binding.source == name
-                || matches!(&binding.destination, Destination::Exchange(x) if x == name)
-        });
+        let itself = Destination::Exchange(name.to_owned());
+        let bound = self.bindings.iter().filter(|it| it.source == name || it.destination == itself);
+        self.forget_bindings(bound.cloned().collect());
     }
 
     fn forget_binding(&mut self, gone: &Binding) {
@@ -119,20 +119,17 @@ impl Record {
         let holds = |all: &Binding, some: &Binding| {
             some.arguments.iter().all(|(name, value)| all.arguments.get(name) == Some(value))
         };
-        self.forget_bindings(|known| {
-            (&known.destination, &known.source, &known.routing_key)
-                == (&gone.destination, &gone.source, &gone.routing_key)
-                && holds(known, gone)
-                && holds(gone, known)
-        });
+        let bare = |binding: &Binding| Binding { arguments: Table::new(), ..binding.clone() };
+        let alike = self.bindings.range(bare(gone)..).take_while(|it| bare(it) == bare(gone));
+        self.forget_bindings(
+            alike.filter(|it| holds(it, gone) && holds(gone, it)).cloned().collect(),
+        );
     }
 
     /// An auto-delete exchange goes with its last binding, and may take others along.
-    fn forget_bindings(&mut self, is_gone: impl Fn(&Binding) -> bool) {
-        let gone = self.bindings.iter().filter(|binding| is_gone(binding));
-        let sources: BTreeSet<_> = gone.map(|binding| binding.source.clone()).collect();
-        self.bindings.retain(|binding| !is_gone(binding));
-        for source in sources {
+    fn forget_bindings(&mut self, gone: Vec<Binding>) {
+        gone.iter().for_each(|binding| _ = self.bindings.remove(binding));
+        for Binding { source, .. } in gone {
             if self.exchange(&source).is_some_and(|exchange| exchange.auto_delete)
                 && !self.bindings.iter().any(|binding| binding.source == source)
             {

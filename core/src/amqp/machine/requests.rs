@@ -81,6 +81,7 @@ impl ClientMachine {
             // Only the connection that owns an exclusive queue may touch it.
             Request::DeclareQueue(queue) if queue.exclusive => return Side::Main,
             _ if self.record.is_exclusive(request.subject()) => return Side::Main,
+            _ if request.has_foreign_text() => true,
             // Denied by default from RabbitMQ 4.3.
             Request::DeclareQueue(queue) => !queue.durable,
             // Not implemented for streams, or for quorum queues.

@@ -16,7 +16,7 @@ scenarios!([own_rabbitmq] on [blocking]: no_line_is_missing_after_kill_9);
 async fn lines_pass_from_send_to_receive(_: Runtime, broker: Broker) -> Outcome {
     let (url, queue) = (broker.url(), unique("lines"));
     example("amqp_send").args([&url, &queue]).run(b"one\r\n\n\xff\nlast").success();
-    let receive = |count| example("amqp_receive").args([&url, &queue, count]).run(b"").stdout;
+    let receive = |count: &str| example("amqp_receive").args([&url, &queue, count]).run(b"").stdout;
     assert_eq!(receive("3"), b"one\n\n\xff\n");
     assert_eq!(receive("1"), b"last\n");
     Ok(())

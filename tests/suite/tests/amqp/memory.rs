@@ -11,9 +11,9 @@ use crate::fixtures::*;
 #[global_allocator]
 static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-fn measured<F: Future<Output = Outcome> + 'static>(
+fn measured(
     broker: fn() -> Broker,
-    work: fn(Runtime, Client) -> F,
+    work: impl AsyncFnOnce(Runtime, Client) -> Outcome + Send + 'static,
 ) {
     let prepare = || {
         let broker = broker();

@@ -46,10 +46,9 @@ with pika.BlockingConnection(pika.ConnectionParameters("127.0.0.1", int(port))) 
     channel = connection.channel()
     _, received, body = channel.basic_get(inbox, auto_ack=True)
     assert body == b"\x00to pika", body
-    # pika truncates floats, and reads the signed byte of type b as unsigned.
+    # pika truncates floats, and reads the signed 64 bits of type l as unsigned.
     assert [received.headers.pop(name) for name in ("j-f32", "k-f64")] == [1, -2]
-    assert received.headers["c-i8"] % 256 == 254 and received.headers["d-u8"] % 256 == 254
-    received.headers.update({"c-i8": -2, "d-u8": 254})
+    received.headers["i-i64"] -= 1 << 64
     assert vars(received) == vars(expected), vars(received)
 
     channel.confirm_delivery()
