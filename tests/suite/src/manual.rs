@@ -9,6 +9,9 @@ macro_rules! pages {
 
 pages! {
     amqp: "docs/amqp.md",
+    readme: "README.md",
+    embedding: "docs/embedding.md",
+    guarantees: "docs/guarantees.md",
     runtimes: "docs/runtimes.md",
     streams: "docs/streams.md",
 }
