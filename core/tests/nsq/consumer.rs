@@ -244,3 +244,19 @@ fn a_consumer_opens_if_one_nsqd_takes_it_and_says_why_if_none_does() {
     script.pass(SECOND);
     assert_eq!(script.dialled(), ["a:4150"]);
 }
+
+#[test]
+fn in_a_burst_finishes_wait_for_half_the_window_the_next_read_or_five_milliseconds() {
+    let (mut script, [conn], _) = consuming(10, |_| {});
+    script.say(conn, &[1; 10].map(|digit| message(digit, b"x")));
+    let mut receipts = read(&mut script).into_iter();
+    let mut finish = |script: &mut Script, count| {
+        receipts.by_ref().take(count).for_each(|it| _ = script.machine.settle(it, Verdict::Finish));
+        script.heard(conn).len()
+    };
+    assert_eq!([5, 1, 2].map(|count| finish(&mut script, count)), [0, 6, 0]);
+    deliver(&mut script, conn, 2);
+    assert_eq!([0, 1].map(|count| finish(&mut script, count)), [2, 0]);
+    script.pass(5 * MILLISECOND);
+    assert_eq!([0, 1].map(|count| finish(&mut script, count)), [1, 1]);
+}

@@ -85,11 +85,11 @@ impl Producer {
     /// # Cancel safety
     ///
     /// If the future is dropped, the first few messages may have been queued, and are sent.
-    pub fn send_batch<'a>(
+    pub fn send_batch<'a, 'm: 'a>(
         &'a self,
-        messages: impl IntoIterator<Item: Into<Message<'a>>>,
+        messages: impl IntoIterator<Item: Into<Message<'m>>>,
     ) -> SendBatch<'a> {
-        let messages = messages.into_iter().map(Into::into).collect();
+        let messages: Vec<Message<'m>> = messages.into_iter().map(Into::into).collect();
         SendBatch {
             sender: &self.sender,
             messages,
@@ -105,11 +105,11 @@ impl Producer {
     /// # Cancel safety
     ///
     /// If the future is dropped before it is ready, none is sent.
-    pub fn send_atomic<'a>(
+    pub fn send_atomic<'a, 'm: 'a>(
         &'a self,
-        bodies: impl IntoIterator<Item: Into<Body<'a>>>,
+        bodies: impl IntoIterator<Item: Into<Body<'m>>>,
     ) -> SendAtomic<'a> {
-        let bodies = bodies.into_iter().map(Into::into).collect();
+        let bodies: Vec<Body<'m>> = bodies.into_iter().map(Into::into).collect();
         SendAtomic { sender: &self.sender, bodies, wait: RoomWait::default() }
     }
 

@@ -75,6 +75,7 @@ pub(super) enum Chore {
     Backoff,
     Resume,
     Touch(ConnId),
+    Flush(ConnId),
     Drain(ConnId),
     GiveUpClosing,
 }
@@ -124,11 +125,22 @@ impl Context {
     /// Queues a command that has no reply.
     #[inline]
     pub(super) fn send(&mut self, conn: ConnId, command: &Command<'_>) {
-        if let Some(Peer { connection, .. }) = self.peers.get_mut(&conn) {
-            if !connection.wants_transmit() {
-                self.output.transmit(conn);
-            }
-            connection.send(command);
+        self.send_later(conn, command);
+        self.flush(conn);
+    }
+
+    /// As [`send`](Self::send), but the command waits for the next write of its connection.
+    #[inline]
+    pub(super) fn send_later(&mut self, conn: ConnId, command: &Command<'_>) {
+        if let Some(peer) = self.peers.get_mut(&conn) {
+            peer.connection.send(command);
+        }
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self, conn: ConnId) {
+        if self.peers.get(&conn).is_some_and(|peer| peer.connection.wants_transmit()) {
+            self.output.transmit(conn);
         }
     }
 

@@ -12,6 +12,10 @@ use crate::time::Time;
 
 /// nsqd can deliver one more message after RDY 0 or CLS. This is how long a close waits for it.
 const QUIET: Duration = Duration::from_millis(10);
+/// So many messages in one read show that more reads will follow, each of which brings a write.
+const BURST_MESSAGES: usize = 8;
+/// The longest that a FIN waits for such a write.
+const GATHER: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
 pub(super) struct Feed {
@@ -24,6 +28,8 @@ pub(super) struct Feed {
     pub(super) turn: Turn,
     pub(super) is_paused: bool,
     message_timeout: Duration,
+    /// During a burst, how many FIN wait. A driver on another thread would write each alone.
+    gathered: Option<usize>,
     toucher: Option<Toucher>,
     drain: Option<Drain>,
 }
@@ -73,6 +79,7 @@ impl Feed {
             turn: Turn::default(),
             is_paused: false,
             message_timeout: Duration::from_millis(negotiated.msg_timeout.max(100)),
+            gathered: None,
             toucher: None,
             drain: None,
         }
@@ -98,6 +105,33 @@ impl Feed {
         if std::mem::take(&mut self.is_paused) {
             cx.set_reading(now, self.conn, true);
         }
+    }
+
+    /// Notes a read of `count` messages, after which all that is queued is written.
+    pub(super) fn note_read(&mut self, cx: &mut Context, now: Time, count: usize) {
+        self.turn.idle_ticks = 0;
+        let is_gathering = self.gathered.is_some() || count >= BURST_MESSAGES;
+        if is_gathering && self.gathered.replace(0).is_none() {
+            self.set_timer(cx, Chore::Flush, now + GATHER);
+        }
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, cx: &mut Context, id: MessageId) {
+        cx.send_later(self.conn, &Command::Fin(id));
+        // Half of the window is left to keep nsqd busy.
+        match &mut self.gathered {
+            Some(count) if *count < self.rdy / 2 => *count += 1,
+            gathered => {
+                *gathered = gathered.and(Some(0));
+                cx.flush(self.conn);
+            }
+        }
+    }
+
+    pub(super) fn stop_gathering(&mut self, cx: &mut Context) {
+        self.gathered = None;
+        cx.flush(self.conn);
     }
 
     pub(super) fn start_touching(&mut self, cx: &mut Context, now: Time, progress: Progress) {
@@ -188,6 +222,7 @@ impl Feed {
 
     pub(super) fn cancel_timers(&self, cx: &mut Context) {
         self.set_timer(cx, Chore::Touch, None);
+        self.set_timer(cx, Chore::Flush, None);
         self.set_timer(cx, Chore::Drain, None);
     }
 

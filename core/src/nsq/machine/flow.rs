@@ -104,7 +104,7 @@ impl Flow {
         for (serial, envelope) in (first..).zip(messages.envelopes()) {
             feed.held.push(serial, envelope, now);
         }
-        feed.turn.idle_ticks = 0;
+        feed.note_read(cx, now, messages.len());
         if self.options.auto_touch != AutoTouch::Never {
             feed.start_touching(cx, now, self.progress);
         }
@@ -164,7 +164,7 @@ impl Flow {
     pub(super) fn settle(&mut self, cx: &mut Context, receipt: Receipt, verdict: Verdict) -> bool {
         self.progress.settled += 1;
         self.progress.at_hand = self.progress.at_hand.max(receipt.serial + 1);
-        let feed = self.holder(receipt);
+        let feed = self.holder(receipt.conn);
         let Some(entry) = feed.and_then(|feed| feed.held.take(receipt.serial)) else {
             return false;
         };
@@ -185,7 +185,7 @@ impl Flow {
             cx.send(receipt.conn, &Command::Req { id: entry.id, delay_ms: millis(delay) as u64 });
         } else {
             self.counts.finished += 1;
-            cx.send(receipt.conn, &Command::Fin(entry.id));
+            self.holder(receipt.conn).into_iter().for_each(|feed| feed.finish(cx, entry.id));
         }
         if self.is_short {
             self.rebalance(cx);
@@ -195,7 +195,7 @@ impl Flow {
     }
 
     pub(super) fn touch(&mut self, cx: &mut Context, receipt: Receipt) -> bool {
-        let entry = self.holder(receipt).and_then(|feed| feed.held.get_mut(receipt.serial));
+        let entry = self.holder(receipt.conn).and_then(|feed| feed.held.get_mut(receipt.serial));
         entry.map(|entry| cx.send(receipt.conn, &Command::Touch(entry.id))).is_some()
     }
 
@@ -203,6 +203,10 @@ impl Flow {
         if let Some(feed) = find(&mut self.feeds, conn) {
             feed.touch(cx, now, self.options.auto_touch, self.progress);
         }
+    }
+
+    pub(super) fn stop_gathering(&mut self, cx: &mut Context, conn: ConnId) {
+        self.holder(conn).into_iter().for_each(|feed| feed.stop_gathering(cx));
     }
 
     pub(super) fn on_backoff_timer(&mut self, cx: &mut Context, now: Time) {
@@ -289,8 +293,8 @@ impl Flow {
     }
 
     #[inline]
-    fn holder(&mut self, receipt: Receipt) -> Option<&mut Feed> {
-        find(&mut self.feeds, receipt.conn).or_else(|| find(&mut self.draining, receipt.conn))
+    fn holder(&mut self, conn: ConnId) -> Option<&mut Feed> {
+        find(&mut self.feeds, conn).or_else(|| find(&mut self.draining, conn))
     }
 
     fn slots(&self) -> usize {

@@ -133,6 +133,7 @@ impl Subscription {
             Chore::Backoff => self.flow.on_backoff_timer(cx, now),
             Chore::Resume => self.flow.resume(cx, now),
             Chore::Touch(conn) => self.flow.auto_touch(cx, now, conn),
+            Chore::Flush(conn) => self.flow.stop_gathering(cx, conn),
             Chore::Drain(conn) => {
                 if self.flow.draining(conn).is_some_and(|feed| feed.on_drain_timer(cx, now)) {
                     cx.hang_up(conn);

@@ -184,7 +184,7 @@ async fn handle(sim: Sim, delivery: Delivery, done: Done) {
 /// On a healthy network a close leaves no message in flight and no connection open.
 async fn close_in_mid_flow(sim: &Sim, broker: &Broker<Cluster>, client: &Client) -> Outcome {
     broker
-        .with(|cluster, host| (0..20).for_each(|at| cluster.publish(host, at % 2, TOPIC, "last")));
+        .with(|cluster, host| (0..40).for_each(|at| cluster.publish(host, at % 2, TOPIC, "last")));
     sim.sleep_up_to(60 * MILLISECOND).await;
     progress(sim, "closing", SECOND, client.close()).await??;
     assert_eq!(backlog(broker).1, 0, "messages were left in flight");
