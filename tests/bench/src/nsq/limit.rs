@@ -1,7 +1,7 @@
 //! A bare socket that does only what the job needs.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
 use std::time::Instant;
 
 use super::{CHANNEL, MAX_RDY};
@@ -84,7 +84,8 @@ pub(super) fn consume(trial: &Trial) -> Result<Sample> {
         };
         out.clear();
         let mut rest = &buffer[..filled];
-        while let Some(size) = rest.first_chunk()
+        while check.wants_more()
+            && let Some(size) = rest.first_chunk()
             && let Some(frame) = rest.split_off(..4 + u32::from_be_bytes(*size) as usize)
         {
             check.body(frame.get(BODY_AT..).ok_or("a frame is no message")?)?;
@@ -97,7 +98,11 @@ pub(super) fn consume(trial: &Trial) -> Result<Sample> {
         filled = left;
         socket.write_all(&out)?;
     }
-    Ok(meter.stop())
+    let sample = meter.stop();
+    // Closing with unread messages is a reset, which could overtake the last FIN.
+    socket.shutdown(Shutdown::Write)?;
+    io::copy(&mut socket, &mut io::sink())?;
+    Ok(sample)
 }
 
 fn connect(trial: &Trial) -> Result<TcpStream> {

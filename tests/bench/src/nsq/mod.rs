@@ -8,6 +8,7 @@ mod peer;
 use std::rc::Rc;
 
 use tickmq_core::nsq::Compression;
+use tickmq_core::nsq::wire::Envelope;
 use tickmq_suite::certificates::Certificates;
 use tickmq_suite::nsq::{self, Daemon};
 use tickmq_suite::wait_until;
@@ -127,9 +128,10 @@ fn consuming(cell: Cell) -> Cell {
         let (nsqd, topic) = (nsqd()?, &trial.name);
         nsqd.call(&format!("POST /topic/create?topic={topic}"));
         nsqd.call(&format!("POST /channel/create?topic={topic}&channel={CHANNEL}"));
-        limit::publish_pipelined(trial)?;
+        let messages = trial.messages + padding(trial);
+        limit::publish_pipelined(&Trial { messages, ..trial.clone() })?;
         wait_until("the channel has every message", || {
-            nsqd.topic(topic)["channels"][0]["depth"] == trial.messages
+            nsqd.topic(topic)["channels"][0]["depth"] == messages
         });
         Ok(())
     });
@@ -137,10 +139,17 @@ fn consuming(cell: Cell) -> Cell {
         let nsqd = nsqd()?;
         wait_until("every message is finished", || {
             let channel = &nsqd.topic(&trial.name)["channels"][0];
-            channel["depth"] == 0 && channel["in_flight_count"] == 0
+            let count = |key: &str| channel[key].as_u64().expect("a count");
+            count("depth") + count("in_flight_count") == padding(trial)
         });
         delete_topic(trial)
     })
+}
+
+/// Enough further messages to push the last of a trial out of nsqd's buffer, so that no client's
+/// rate includes a wait for nsqd's flush timer.
+fn padding(trial: &Trial) -> u64 {
+    (2 * 65_536 / (trial.size.mean() + Envelope::HEAD_BYTES)) as u64 + 1
 }
 
 fn delete_topic(trial: &Trial) -> Result {
