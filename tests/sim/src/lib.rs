@@ -11,6 +11,8 @@
 #[cfg(feature = "amqp")]
 pub mod amqp;
 pub mod check;
+#[cfg(feature = "disque")]
+pub mod disque;
 pub mod model;
 #[cfg(feature = "nsq")]
 pub mod nsq;

@@ -4,6 +4,8 @@
 //! Everything here listens on loopback, and panics when it cannot do its job.
 
 pub mod certificates;
+#[cfg(feature = "disque")]
+pub mod disque;
 pub mod memory;
 pub mod nsq;
 pub mod programs;
