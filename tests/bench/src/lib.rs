@@ -4,6 +4,8 @@
 
 #[cfg(feature = "amqp")]
 pub mod amqp;
+#[cfg(feature = "disque")]
+pub mod disque;
 pub mod harness;
 #[cfg(feature = "nsq")]
 pub mod nsq;
@@ -24,6 +26,8 @@ pub fn protocols() -> Vec<Protocol> {
         amqp::PROTOCOL,
         #[cfg(feature = "nsq")]
         nsq::PROTOCOL,
+        #[cfg(feature = "disque")]
+        disque::PROTOCOL,
         Protocol { name: "memory", title: "In memory", start: no_server, cells: memory_cells },
     ]
 }

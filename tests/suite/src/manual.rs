@@ -12,6 +12,7 @@ pages! {
     readme: "README.md",
     embedding: "docs/embedding.md",
     guarantees: "docs/guarantees.md",
+    disque: "docs/disque.md",
     runtimes: "docs/runtimes.md",
     streams: "docs/streams.md",
 }

@@ -83,6 +83,8 @@ impl ClientMachine {
             (self.nodes.current() == Some(key), self.nodes[key].is_ready());
         self.nodes[key].control = if is_refusal { Control::Refused } else { Control::Down };
         if was_current {
+            // The loss of a lane may have begun the same interruption.
+            self.counts.recoveries += u64::from(self.config.recovery && self.outage.is_none());
             self.nodes.set_current(None);
         }
         self.drop_links_of(now, key, cause);
@@ -111,7 +113,6 @@ impl ClientMachine {
             self.timers.set(Timer::Redial(key), now + delay);
         }
         if was_current {
-            self.counts.recoveries += 1;
             self.announce(Subject::Connection, State::Recovering(cause.clone()));
             self.review(now);
         }

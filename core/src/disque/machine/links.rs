@@ -217,6 +217,16 @@ impl ClientMachine {
     pub(super) fn end_rest(&mut self, now: Time, node: NodeKey) {
         self.nodes[node].is_resting = false;
         self.advance(now);
+        // If nothing needed a new lane, no other sign of the repair will come.
+        if self.links.values().all(|link| link.node != node || link.connection.is_ready()) {
+            self.end_outage(node);
+        }
+    }
+
+    fn end_outage(&mut self, node: NodeKey) {
+        if self.nodes.current() == Some(node) && self.outage.take().is_some() {
+            self.announce(Subject::Connection, State::Connected(self.nodes[node].endpoint.clone()));
+        }
     }
 
     fn rest(&mut self, now: Time, key: NodeKey) {
@@ -230,9 +240,7 @@ impl ClientMachine {
 
     fn on_lane_ready(&mut self, now: Time, node: NodeKey) {
         self.nodes[node].lane_failures = 0;
-        if self.nodes.current() == Some(node) && self.outage.take().is_some() {
-            self.announce(Subject::Connection, State::Connected(self.nodes[node].endpoint.clone()));
-        }
+        self.end_outage(node);
         self.send_waiting_requests(now);
         self.offer_batches(now);
     }

@@ -74,6 +74,8 @@ pub(super) struct Producer {
     conn: Option<ConnId>,
     /// Some answered jobs are to be written again, once `awaiting` is empty.
     must_rewind: bool,
+    /// Jobs below this may have been added by an earlier attempt, whatever a later one is told.
+    in_doubt_below: Ticket,
     is_due: bool,
     is_blocked: bool,
     is_closing: bool,
@@ -97,6 +99,10 @@ impl Producer {
             self.awaiting.pop_front();
         }
         answered
+    }
+
+    fn resend_below(&mut self, end: Ticket) {
+        (self.must_rewind, self.in_doubt_below) = (true, self.in_doubt_below.max(end));
     }
 
     fn named(&self, error: Error) -> Error {
@@ -131,6 +137,7 @@ impl ClientMachine {
             awaiting: VecDeque::new(),
             conn: None,
             must_rewind: false,
+            in_doubt_below: Ticket(0),
             is_due: false,
             is_blocked: false,
             is_closing: false,
@@ -234,9 +241,11 @@ impl ClientMachine {
             Answer::Refused(refusal) => {
                 let (tickets, fate) = (producer.answer(1), refusal.fate());
                 if refusal.tells_of_leaving() && fate == Fate::Unknown && producer.options.resend {
-                    producer.must_rewind = true;
+                    producer.resend_below(tickets.end);
                     return self.tend_producer(id);
                 }
+                let fate =
+                    if tickets.start < producer.in_doubt_below { Fate::Unknown } else { fate };
                 (tickets, Err(producer.named(Error::from(refusal).at(endpoint)).with_fate(fate)))
             }
             _ => unreachable!("ADDJOB gets an id or a refusal"),
@@ -255,7 +264,7 @@ impl ClientMachine {
         let Some(producer) = self.producers.get_mut(&id) else { return };
         let Some(last) = std::mem::take(&mut producer.awaiting).pop_back() else { return };
         if producer.options.resend {
-            producer.must_rewind = true;
+            producer.resend_below(last.end);
         } else {
             let cause = producer.named(cause.clone());
             producer

@@ -37,6 +37,8 @@ struct Request {
     may_repeat: bool,
     /// Where it was last sent.
     conn: Option<ConnId>,
+    /// An earlier attempt may have taken effect, whatever the last is told.
+    was_repeated: bool,
 }
 
 impl ClientMachine {
@@ -64,7 +66,14 @@ impl ClientMachine {
             if needs_own_connection(&command) { Duration::ZERO } else { command.longest_block() };
         self.timers.set(Timer::Request(id), now + block + self.config.request_timeout);
         let may_repeat = resend || is_safe_to_repeat(&command);
-        let request = Request { command, route: route.clone(), bytes, may_repeat, conn: None };
+        let request = Request {
+            command,
+            route: route.clone(),
+            bytes,
+            may_repeat,
+            conn: None,
+            was_repeated: false,
+        };
         self.requests.open.insert(id, request);
         self.requests.bytes += bytes;
         self.send_request(now, id);
@@ -111,7 +120,8 @@ impl ClientMachine {
             return;
         };
         link.connection.send(now, &request.command, Tag::Request(id));
-        if request.conn.replace(conn).is_some() && is_add(&request.command) {
+        request.was_repeated = request.conn.replace(conn).is_some();
+        if request.was_repeated && is_add(&request.command) {
             self.counts.resent += 1;
         }
         self.tend_link(conn);
@@ -127,7 +137,8 @@ impl ClientMachine {
                 if refusal.tells_of_leaving() && fate == Fate::Unknown && request.may_repeat {
                     return self.send_request(now, id);
                 }
-                self.respond(id, Err((Error::from(refusal).at(&node), Some(fate))));
+                let fate = (!request.was_repeated).then_some(fate);
+                self.respond(id, Err((Error::from(refusal).at(&node), fate)));
             }
             _ => unreachable!("a request expects one reply"),
         }

@@ -26,7 +26,8 @@ pub(super) struct Settlements {
     /// The lists of answered batches, for their capacity.
     spare: Vec<Vec<JobId>>,
     is_holding_fetches: bool,
-    flushes: BTreeMap<RequestId, Flush>,
+    /// Each with the first failure that it is to report.
+    flushes: BTreeMap<RequestId, (Flush, Option<Error>)>,
     /// The first since a flush last reported one.
     failure: Option<Error>,
 }
@@ -88,7 +89,10 @@ impl Settlements {
                 Content::Ids(verb, _) => format!("{} of {jobs} jobs failed", verb.name()),
                 Content::AddAgain(_) => "an unread at-most-once job was not put back".to_owned(),
             };
-            self.failure.get_or_insert(error.context(what));
+            let (error, open) = (error.context(what), self.flushes.values_mut());
+            for failure in open.map(|(_, failure)| failure).chain([&mut self.failure]) {
+                failure.get_or_insert_with(|| error.clone());
+            }
         } else if let Content::Ids(_, mut ids) = batch.content
             && self.spare.len() < 8
         {
@@ -131,7 +135,7 @@ impl ClientMachine {
     pub(super) fn flush_after(&mut self, now: Time, orphan: Option<ConnId>) -> RequestId {
         let id = self.output.next_request();
         let flush = orphan.map_or(Flush::Through(self.settlements.last_batch), Flush::Orphan);
-        self.settlements.flushes.insert(id, flush);
+        self.settlements.flushes.insert(id, (flush, self.settlements.failure.clone()));
         self.timers
             .set(Timer::Flush(id), now + self.config.fetch_interval + self.config.request_timeout);
         self.answer_flushes();
@@ -237,7 +241,7 @@ impl ClientMachine {
 
     pub(super) fn answer_flushes(&mut self) {
         let Settlements { flushes, batches, last_batch, failure, .. } = &mut self.settlements;
-        flushes.retain(|&id, flush| {
+        flushes.retain(|&id, (flush, its_failure)| {
             if matches!(flush, Flush::Orphan(conn) if !self.orphans.contains(conn)) {
                 *flush = Flush::Through(*last_batch);
             }
@@ -245,7 +249,8 @@ impl ClientMachine {
                 matches!(*flush, Flush::Through(last) if batches.range(..=last).next().is_none());
             if is_done {
                 self.timers.set(Timer::Flush(id), None);
-                self.output.emit(Event::Flushed(id, failure.take().map_or(Ok(()), Err)));
+                failure.take_if(|_| its_failure.is_some());
+                self.output.emit(Event::Flushed(id, its_failure.take().map_or(Ok(()), Err)));
             }
             !is_done
         });

@@ -67,7 +67,7 @@ async fn scenario(sim: Sim) -> Outcome {
         .replicate(rng.u16(1..=3))
         .timeout(seconds(rng.u64(1..6)));
     let producing = sim.spawn(produce(sim.clone(), adder.clone(), options, resend));
-    let adding = sim.spawn(add_singly(sim.clone(), adder.clone(), options));
+    let adding = sim.spawn(add_singly(sim.clone(), adder.clone(), options, resend));
     broker.chaos(Chaos::default()).await;
 
     let (mut sends, singles) = (producing.await?, adding.await);
@@ -107,7 +107,7 @@ async fn scenario(sim: Sim) -> Outcome {
             Some(Fate::Unknown) => {}
             Some(_) => assert_eq!(copies, 0, "{body} was {fate:?}"),
         }
-        assert!(copies <= 1 || body.starts_with("once"), "{body} was added twice");
+        assert!(copies <= 1 || resend || body.starts_with("once"), "{body} was added twice");
     }
     let left = broker.with(|cluster, _| cluster.unacknowledged());
     for body in added.iter().filter(|body| !body.starts_with(b"once")) {
@@ -160,7 +160,12 @@ async fn produce(
 }
 
 /// Each job's body, with its fate unless it was confirmed.
-async fn add_singly(sim: Sim, client: Client, options: AddOptions) -> Vec<(String, Option<Fate>)> {
+async fn add_singly(
+    sim: Sim,
+    client: Client,
+    options: AddOptions,
+    resend: bool,
+) -> Vec<(String, Option<Fate>)> {
     let mut outcomes = Vec::new();
     for number in 0..6 {
         sim.sleep_up_to(millis(600)).await;
@@ -169,7 +174,8 @@ async fn add_singly(sim: Sim, client: Client, options: AddOptions) -> Vec<(Strin
             _ => ("once", AddOptions::default().retry(seconds(0))),
         };
         let body = format!("{kind} {number}");
-        let outcome = client.add_job("q", &body).options(options).await;
+        let outcome =
+            client.add_job("q", &body).options(options).resend(resend && kind == "single").await;
         outcomes.push((
             body,
             outcome.err().map(|error| error.fate().expect("a failed add has a fate")),

@@ -235,3 +235,40 @@ fn a_first_connection_that_fails_everywhere_names_the_most_telling_cause() {
         Ok(())
     });
 }
+
+#[test]
+fn losing_a_connection_that_nothing_needs_does_not_leave_the_client_recovering() {
+    simulate(SEEDS, async |sim| {
+        let (broker, client) = start(&sim, 1, |it| it).await?;
+        client.add_job("q", "x").await?;
+        let mut changes = client.state_changes();
+        broker.inject(Fault::Reset(broker.connections()[1]));
+        assert!(matches!(changes.next().await.unwrap().state, State::Recovering(_)));
+        let change = sim.timeout(seconds(1), changes.next()).await.flatten().unwrap();
+        assert!(matches!(change.state, State::Connected(_)), "{change}");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_resent_job_that_is_then_refused_is_unknown_since_the_first_attempt_may_stand() {
+    simulate(SEEDS, async |sim| {
+        let (broker, client) = start(&sim, 3, |it| it).await?;
+        let producer = client.producer("q").resend(true).await?;
+        producer.send("first").await?.await?;
+        let peers = broker.connections();
+        [0, 3]
+            .into_iter()
+            .for_each(|at| broker.inject(Fault::Stall(peers[at], Direction::ToClient)));
+        broker.with(|it, host| [1, 2].map(|node| it.set_out_of_memory(host, node, true)));
+        let confirm = producer.send("bulk").await?;
+        let single = client.add_job("q", "single").resend(true).await.unwrap_err();
+        for error in [single, confirm.await.unwrap_err()] {
+            assert_eq!(
+                (ErrorCode::of(&error), error.fate()),
+                (Some(ErrorCode::OutOfMemory), Some(Fate::Unknown))
+            );
+        }
+        Ok(())
+    });
+}

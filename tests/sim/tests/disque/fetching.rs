@@ -129,16 +129,15 @@ fn acknowledgements_outlive_their_connection() {
 }
 
 #[test]
-fn a_refused_nack_is_reported_once() {
+fn a_refused_nack_is_reported_by_the_flushes_that_wait_for_it_and_not_again() {
     simulate(SEEDS, async |sim| {
         let (broker, client) = start(&sim, 1, |it| it).await?;
         fill(&broker, 0, 1, 1);
         broker.with(|cluster, host| cluster.set_out_of_memory(host, 0, true));
         client.get_job(["q"]).await?[0].nack()?;
-        assert_eq!(
-            ErrorCode::of(&client.flush_acks().await.unwrap_err()),
-            Some(ErrorCode::OutOfMemory)
-        );
+        for flush in [(); 2].map(|()| sim.spawn(client.flush_acks())) {
+            assert_eq!(ErrorCode::of(&flush.await.unwrap_err()), Some(ErrorCode::OutOfMemory));
+        }
         Ok(client.close().await?)
     });
 }

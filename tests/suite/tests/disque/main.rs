@@ -3,6 +3,7 @@
 mod brokers;
 mod cluster;
 mod commands;
+mod examples;
 mod faults;
 mod memory;
 mod queues;
