@@ -102,11 +102,11 @@ impl Producer {
     /// # Cancel safety
     ///
     /// If the future is dropped while it waits for room, the first jobs may have been sent.
-    pub fn send_batch<'a>(
+    pub fn send_batch<'a, 'm: 'a>(
         &'a self,
-        messages: impl IntoIterator<Item: Into<Message<'a>>>,
+        messages: impl IntoIterator<Item: Into<Message<'m>>>,
     ) -> SendBatch<'a> {
-        let messages = messages.into_iter().map(Into::into).collect();
+        let messages: Vec<Message<'m>> = messages.into_iter().map(Into::into).collect();
         SendBatch {
             sender: &self.sender,
             messages,
