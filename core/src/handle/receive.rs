@@ -138,17 +138,26 @@ impl<S: Stream + Unpin> Future for NextMany<'_, S> {
 /// Makes a task that never has to wait yield now and then, so that a driver on its thread runs.
 #[derive(Debug, Default)]
 pub struct Budget {
-    spent: u32,
+    spent: usize,
 }
 
 impl Budget {
-    const STEPS: u32 = 2048;
+    const STEPS: usize = 2048;
+    /// Makes a turn about 256 KiB, which the driver can write while it is still in the cache.
+    const BYTES_A_STEP: usize = 128;
 
     /// Counts one step. On `false`, wake the task and return `Pending` instead of taking it.
     #[inline]
     pub fn spend(&mut self) -> bool {
-        self.spent = (self.spent + 1) % Self::STEPS;
-        self.spent != 0
+        self.spend_on(0)
+    }
+
+    /// As [`spend`](Self::spend), for a step that copies `bytes`.
+    #[inline]
+    pub fn spend_on(&mut self, bytes: usize) -> bool {
+        let has_some = self.spent < Self::STEPS - 1;
+        self.spent = if has_some { self.spent + 1 + bytes / Self::BYTES_A_STEP } else { 0 };
+        has_some
     }
 
     /// Notes that the task waits anyway.

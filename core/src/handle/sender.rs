@@ -30,6 +30,15 @@ pub struct Sender<R: Router> {
 pub struct RoomWait {
     waiting: Option<(Sleep, Arc<()>)>,
     has_given_way: bool,
+    bytes: usize,
+}
+
+impl RoomWait {
+    /// For a message of about `bytes`, so that a task that sends large ones yields sooner.
+    #[inline]
+    pub fn for_bytes(bytes: usize) -> Self {
+        Self { bytes, ..Self::default() }
+    }
 }
 
 impl<R: Router> Sender<R> {
@@ -142,7 +151,7 @@ impl<R: Router> Sender<R> {
         }
         let attempted = self.handle.with(|core| {
             let ledger = core.ledgers.get_mut(&self.id).expect(LEDGER_OUTLIVES_SENDER);
-            if !ledger.budget.spend() {
+            if !ledger.budget.spend_on(wait.bytes) {
                 core.wakes.add(cx.waker().clone());
                 return Poll::Pending;
             }

@@ -68,7 +68,9 @@ impl Producer {
     /// If the future is dropped before it is ready, the message is not sent.
     #[inline]
     pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
-        Sending { producer: self, message: message.into(), id: None, wait: RoomWait::default() }
+        let message = message.into();
+        let wait = RoomWait::for_bytes(message.encoded_len());
+        Sending { producer: self, message, id: None, wait }
     }
 
     /// Sends messages in order, with less locking than one `send` for each. Every message has its

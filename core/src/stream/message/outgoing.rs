@@ -184,7 +184,9 @@ impl<'a> Message<'a> {
     #[inline(always)]
     pub fn write_to(&self, prefix: &[u8], out: &mut WriteQueue) {
         let body: &[u8] = &self.body;
-        if body.len() >= WriteQueue::SHARE_FROM_BYTES || self.footer_len > 0 {
+        let is_shared =
+            body.len() >= WriteQueue::SHARE_FROM_BYTES && matches!(self.body, Body::Shared(_));
+        if is_shared || self.footer_len > 0 {
             return self.write_in_pieces(prefix, out);
         }
         let buffer = out.buffer(prefix.len() + self.encoded_len());

@@ -48,21 +48,24 @@ impl Table {
         }
     }
 
-    /// Replaces the rows of `outcomes` in `page`, keeps those of the other `cells`, and gives the table.
+    /// Replaces the rows of `outcome` in `page`, keeps those of the other `cells`, and gives the table.
     pub(super) fn update(
         self,
         page: &mut String,
         group: &str,
         cells: &[&Cell],
-        outcomes: &[Outcome<'_>],
+        outcome: &Outcome<'_>,
     ) -> Result<String> {
         let kind = if matches!(self, Self::Targets) { "targets" } else { "figures" };
         replace_block(page, &format!("{group} {kind}"), |old| {
             self.with_rows(cells.iter().flat_map(|cell| {
                 let start = format!("| {} |", cell.name);
                 let kept = old.split_inclusive('\n').filter(|row| row.starts_with(&start));
-                let fresh = outcomes.iter().find(|outcome| outcome.cell.name == cell.name);
-                fresh.map_or_else(|| kept.map(str::to_owned).collect(), |fresh| self.rows(fresh))
+                if cell.name == outcome.cell.name {
+                    self.rows(outcome)
+                } else {
+                    kept.map(str::to_owned).collect()
+                }
             }))
         })
     }

@@ -126,9 +126,12 @@ fn run_protocol(
             name: format!("bench-{}-{index}", std::process::id()),
             quick: options.quick,
         };
-        let outcome = run_cell(cell, &order, options);
-        outcomes
-            .push(outcome.map_err(|error| format!("{} {}: {error}", protocol.name, cell.name))?);
+        let outcome = run_cell(cell, &order, options)
+            .map_err(|error| format!("{} {}: {error}", protocol.name, cell.name))?;
+        if options.write {
+            write_docs(protocol, cells, &outcome)?;
+        }
+        outcomes.push(outcome);
     }
     drop(server);
 
@@ -137,11 +140,7 @@ fn run_protocol(
         println!("{}", table.with_rows(outcomes.iter().flat_map(|outcome| table.rows(outcome))));
     }
     let verdicts = outcomes.iter().flat_map(Outcome::verdicts);
-    let misses = verdicts.filter(|verdict| !verdict.is_met && !options.quick).count();
-    if options.write {
-        write_docs(protocol, cells, outcomes)?;
-    }
-    Ok(misses)
+    Ok(verdicts.filter(|verdict| !verdict.is_met && !options.quick).count())
 }
 
 fn run_cell<'c>(cell: &'c Cell, base: &Order, options: &Options) -> Result<Outcome<'c>> {
@@ -177,7 +176,7 @@ fn run_cell<'c>(cell: &'c Cell, base: &Order, options: &Options) -> Result<Outco
     Ok(Outcome { cell, samples })
 }
 
-fn write_docs(protocol: &Protocol, cells: &[Cell], outcomes: Vec<Outcome<'_>>) -> Result {
+fn write_docs(protocol: &Protocol, cells: &[Cell], outcome: &Outcome<'_>) -> Result {
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
     let mut page = fs::read_to_string(docs.join("performance.md"))?;
     let cpus = fs::read_to_string("/proc/cpuinfo")?;
@@ -185,20 +184,15 @@ fn write_docs(protocol: &Protocol, cells: &[Cell], outcomes: Vec<Outcome<'_>>) -
     let cpu = model.map_or(env::consts::ARCH, |(_, model)| model);
     let cores = std::thread::available_parallelism()?;
     replace_block(&mut page, "hardware", |_| format!("Hardware: {cpu}, {cores} cores.\n"))?;
-    let (headline, matrix): (Vec<_>, _) = outcomes.into_iter().partition(|o| o.cell.is_headline);
-    for (is_headline, outcomes) in [(true, headline), (false, matrix)] {
-        let group: Vec<_> = cells.iter().filter(|cell| cell.is_headline == is_headline).collect();
-        if outcomes.is_empty() {
-            continue;
-        }
-        let name = group_name(protocol, is_headline);
-        Table::Targets.update(&mut page, &name, &group, &outcomes)?;
-        let figures = Table::Figures.update(&mut page, &name, &group, &outcomes)?;
-        if is_headline {
-            let path = docs.join(format!("charts/{}.svg", protocol.name));
-            fs::create_dir_all(docs.join("charts"))?;
-            fs::write(path, chart::draw(protocol.title, &group, &figures))?;
-        }
+    let is_headline = outcome.cell.is_headline;
+    let group: Vec<_> = cells.iter().filter(|cell| cell.is_headline == is_headline).collect();
+    let name = group_name(protocol, is_headline);
+    Table::Targets.update(&mut page, &name, &group, outcome)?;
+    let figures = Table::Figures.update(&mut page, &name, &group, outcome)?;
+    if is_headline {
+        let path = docs.join(format!("charts/{}.svg", protocol.name));
+        fs::create_dir_all(docs.join("charts"))?;
+        fs::write(path, chart::draw(protocol.title, &group, &figures))?;
     }
     Ok(fs::write(docs.join("performance.md"), page)?)
 }

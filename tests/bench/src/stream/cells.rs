@@ -87,8 +87,8 @@ fn bodies() -> Vec<Cell> {
     let sizes = [
         ("empty", Bytes(0), 600_000),
         ("10 B", Bytes(10), 600_000),
-        ("16 kB", Bytes(16_000), 15_000),
-        ("900 kB", Bytes(900_000), 200),
+        ("16 kB", Bytes(16_000), 25_000),
+        ("900 kB", Bytes(900_000), 500),
         ("mixed sizes", Mixed, 60_000),
     ];
     let pairs = sizes.map(|(name, size, messages)| {
