@@ -7,7 +7,6 @@ mod limit;
 mod machine;
 mod ours;
 mod peer;
-mod simulator;
 
 use tickmq_core::stream::wire::Compression;
 use tickmq_suite::rabbitmq::Node;
@@ -26,7 +25,7 @@ const REGIONS: [&str; 4] = ["emea", "apac", "latam", "north-america"];
 
 /// The benchmarks in memory.
 pub fn memory_cells() -> Vec<Cell> {
-    [codec::cells(), simulator::cells()].into_iter().flatten().collect()
+    codec::cells()
 }
 
 /// What a cell uses beyond plain messages on a plain stream.
