@@ -129,6 +129,11 @@ fn absurd_sizes_and_depths_fail_at_once() {
     };
     assert!(Table::decode(&nested(MAX_NESTING)).is_ok());
     assert!(Table::decode(&nested(100_000)).is_err());
+
+    let deeper = nested(MAX_NESTING + 1);
+    let properties = [&[0x20, 0][..], &(deeper.len() as u32).to_be_bytes(), &deeper].concat();
+    assert!(Properties::decode(&properties).is_err());
+    assert!(Properties::decode_within(&properties, MAX_NESTING + 1).is_ok());
 }
 
 #[test]

@@ -67,8 +67,10 @@ impl Position {
     ) -> Result<Option<u64>> {
         // Each message takes at least its length field, and tracking takes a byte for each.
         if chunk.records as usize > max_inflated_bytes.max(chunk.data_len as usize) / 4 {
-            let message =
-                format!("a chunk claims {} messages, which no limit allows", chunk.records);
+            let message = format!(
+                "a chunk claims {} messages, more than fit in it or in max_inflated_bytes",
+                chunk.records
+            );
             return Err(Error::new(ErrorKind::Protocol, message));
         }
         let floor = match (&self.received, self.start, self.anchor) {
