@@ -83,7 +83,7 @@ fn every_captured_frame_decodes_as_annotated_and_encodes_to_the_same_bytes() {
         );
         count += 1;
     }
-    assert!(count > 300, "{count}");
+    assert_eq!(count, 300);
 }
 
 #[test]
