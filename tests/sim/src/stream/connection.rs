@@ -225,8 +225,8 @@ impl Cluster {
             Request::ResolveOffsetSpec { .. } => RESOLVE_OFFSET_SINCE,
             _ => return Ok(()),
         };
-        let lacks = format_args!("this version lacks {request:?}");
-        Breach::unless(self.settings.version >= since, lacks)
+        let is_there = self.settings.version >= since;
+        Breach::unless(is_there, format_args!("this version lacks {request:?}"))
     }
 
     pub(super) fn check_heartbeat(&mut self, host: &mut Host, peer: Peer) {
