@@ -16,13 +16,13 @@ scenarios!([model_cluster]:
     work_resumes_within_two_seconds_of_an_election,
 );
 
-/// Each on one runtime, since they take turns at one cluster.
-mod real {
-    use super::*;
+scenarios!([rabbitmq_cluster] on [tokio_multi]: placement_balancing_and_leader_loss_all_hold);
 
-    scenarios!([rabbitmq_cluster] on [async_std]: producers_go_to_the_leader_and_consumers_to_a_replica);
-    scenarios!([rabbitmq_cluster] on [blocking]: a_load_balancer_is_dialled_until_the_right_node_answers);
-    scenarios!([rabbitmq_cluster] on [tokio_multi]: work_resumes_within_two_seconds_of_an_election);
+/// One real cluster serves all three, so the one that kills a node comes last.
+async fn placement_balancing_and_leader_loss_all_hold(rt: Runtime, broker: Broker) -> Outcome {
+    producers_go_to_the_leader_and_consumers_to_a_replica(rt, broker.clone()).await?;
+    a_load_balancer_is_dialled_until_the_right_node_answers(rt, broker.clone()).await?;
+    work_resumes_within_two_seconds_of_an_election(rt, broker).await
 }
 
 /// A stream on all three nodes, and the address of its leader.
