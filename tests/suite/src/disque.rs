@@ -40,9 +40,12 @@ impl Node {
         Self { process, endpoint: Endpoint::new("127.0.0.1", port), _folder: folder }
     }
 
-    /// Starts nodes that know each other, and that give one up after two seconds of silence.
+    /// Starts nodes that know each other.
+    ///
+    /// They keep the default node timeout. With a short one, a busy machine makes them suspect
+    /// each other and refuse jobs.
     pub fn start_cluster(size: usize) -> Vec<Self> {
-        let nodes: Vec<_> = (0..size).map(|_| Self::start("cluster-node-timeout 2000")).collect();
+        let nodes: Vec<_> = (0..size).map(|_| Self::start("")).collect();
         let clients: Vec<_> = nodes.iter().map(Self::client).collect();
         for (at, client) in clients.iter().enumerate() {
             for other in &nodes[..at] {

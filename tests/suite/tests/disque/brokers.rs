@@ -7,7 +7,7 @@ use tickmq_sim::disque::Cluster;
 use tickmq_suite::Runtime;
 use tickmq_suite::disque::Node;
 
-use crate::{millis, seconds};
+use crate::millis;
 
 /// What a single node asks for.
 pub const PASSWORD: &str = "hunter2";
@@ -22,7 +22,7 @@ pub fn model() -> Broker {
 }
 
 pub fn model_cluster() -> Broker {
-    Broker::Model(Embedded::start(Cluster::new(3).node_timeout(seconds(2))).unwrap(), 3)
+    Broker::Model(Embedded::start(Cluster::new(3)).unwrap(), 3)
 }
 
 pub fn disque_server() -> Broker {

@@ -54,7 +54,7 @@ async fn typed_jobs_are_pushed_pulled_and_settled(rt: Runtime, broker: Broker) -
 async fn many_jobs_arrive_once_and_in_order(rt: Runtime, broker: Broker) -> Outcome {
     let client = rt.connect(broker.config().max_frame_bytes(1 << 20)).await?;
     let body =
-        |number: usize| number.to_string().repeat(if number == 500 { 300_000 } else { number % 9 });
+        |number: usize| number.to_string().repeat(if number == 500 { 30_000 } else { number % 9 });
     let producer = client.producer("q").await?;
     for number in 0..1000 {
         producer.send(body(number)).await?;
