@@ -32,6 +32,8 @@ mod backoff;
 mod endpoint;
 mod error;
 mod secret;
+#[cfg(any(feature = "nsq", feature = "disque"))]
+mod setters;
 mod state;
 mod statistics;
 mod tls;

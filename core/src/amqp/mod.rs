@@ -42,7 +42,7 @@ pub use broker_error::BrokerError;
 #[cfg(feature = "client")]
 pub use client::{
     BindingChange, Builder, Client, Consumer, Delivery, ExchangeDeletion, Producer, QueueDeletion,
-    Requester, Sending, Transaction,
+    Requester, SendBatch, Sending, Transaction,
 };
 pub use config::Config;
 pub use connection::{Connection, Incoming, Reply, Tuning};

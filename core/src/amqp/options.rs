@@ -146,8 +146,9 @@ pub enum Offset {
     Next,
     /// The message with this offset.
     At(u64),
-    /// The first chunk written at or after this time, in seconds since 1970.
-    Timestamp(u64),
+    /// The first chunk written at or after this time, in milliseconds since the Unix epoch.
+    /// The broker takes whole seconds, so it is rounded down.
+    Timestamp(i64),
     /// The first chunk written within this long before now.
     Age(Duration),
 }
@@ -159,7 +160,7 @@ impl From<Offset> for Value<'_> {
             Offset::Last => "last".into(),
             Offset::Next => "next".into(),
             Offset::At(offset) => Self::I64(offset.try_into().unwrap_or(i64::MAX)),
-            Offset::Timestamp(seconds) => Self::Timestamp(seconds),
+            Offset::Timestamp(unix_ms) => Self::Timestamp((unix_ms / 1000).try_into().unwrap_or(0)),
             Offset::Age(age) => in_seconds(age).into(),
         }
     }

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Strategy;
 use super::wire::{DEFAULT_MAX_NESTING, MAX_BULK_BYTES};
+use crate::setters::setters;
 use crate::url::{Scheme, Url};
 use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
 
@@ -40,16 +41,6 @@ pub struct Config {
     pub(super) max_request_bytes: usize,
     pub(super) max_fetches: usize,
     pub(super) max_nodes: usize,
-}
-
-macro_rules! setters {
-    ($($(#[$doc:meta])* $name:ident: $type:ty,)*) => {$(
-        $(#[$doc])*
-        #[must_use]
-        pub fn $name(self, $name: $type) -> Self {
-            Self { $name, ..self }
-        }
-    )*};
 }
 
 impl Config {

@@ -20,7 +20,7 @@ pub struct Sender<R: Router> {
     handle: Handle<R>,
     id: ProducerId,
     timeout: Duration,
-    on_drop: fn(&mut Core<R>, Time, ProducerId),
+    close: fn(&mut Core<R>, Time, ProducerId),
     /// Each send that waits for room holds a clone.
     queue: Arc<()>,
 }
@@ -47,10 +47,10 @@ impl<R: Router> Sender<R> {
         handle: Handle<R>,
         id: ProducerId,
         timeout: Duration,
-        on_drop: fn(&mut Core<R>, Time, ProducerId),
+        close: fn(&mut Core<R>, Time, ProducerId),
     ) -> Self {
         handle.with(|core| core.ledgers.insert(id, Ledger::default()));
-        Self { handle, id, timeout, on_drop, queue: Arc::default() }
+        Self { handle, id, timeout, close, queue: Arc::default() }
     }
 
     /// The client.
@@ -137,6 +137,18 @@ impl<R: Router> Sender<R> {
         })
     }
 
+    /// Has the machine refuse further sends, those that wait for room too, and then flushes.
+    pub fn close(self: &Arc<Self>) -> Operation<()> {
+        let sender = self.clone();
+        Operation::new(async move {
+            sender.handle.with_now(|core, now| {
+                (sender.close)(core, now, sender.id);
+                core.wake_senders(sender.id);
+            });
+            sender.flush().await
+        })
+    }
+
     #[inline]
     fn poll_with_room<T>(
         &self,
@@ -185,7 +197,7 @@ impl<R: Router> Drop for Sender<R> {
         self.handle.with_now(|core, now| {
             ledger(core, self.id).is_dropped = true;
             core.retire_if_done(self.id);
-            (self.on_drop)(core, now, self.id);
+            (self.close)(core, now, self.id);
         });
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::wire::{Identify, SizeLimits};
+use crate::setters::setters;
 use crate::url::{Scheme, Url};
 use crate::{Backoff, Endpoint, Error, ErrorKind, Result, Secret, Tls};
 
@@ -57,19 +58,6 @@ pub enum Compression {
     /// With DEFLATE at a level from 1 to 9. Needs the feature `deflate`.
     Deflate(u8),
 }
-
-macro_rules! setters {
-    ($($(#[$doc:meta])* $name:ident($value:ident: $type:ty) => $($field:ident).+ = $new:expr;)*) => {$(
-        $(#[$doc])*
-        #[must_use = "the setting is in the value returned"]
-        pub fn $name(mut self, $value: $type) -> Self {
-            self.$($field).+ = $new;
-            self
-        }
-    )*};
-}
-#[cfg(feature = "client")]
-pub(super) use setters;
 
 impl Config {
     /// A client of the nsqd whose TCP port is `nsqd`.

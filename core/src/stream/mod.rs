@@ -18,8 +18,8 @@ mod routing;
 
 #[cfg(feature = "client")]
 pub use client::{
-    Client, Connection, Consumer, ConsumerBuilder, CreateStream, Producer, ProducerBuilder,
-    RawConfig, RoutedConfirm, SendBatch, Sending, SuperProducer, Token,
+    Client, Consumer, ConsumerBuilder, CreateStream, Producer, ProducerBuilder, RawConfig,
+    RawConnection, RoutedConfirm, SendBatch, Sending, SuperProducer, Token,
 };
 pub use config::Config;
 pub use connection::{ConnectionEvent, ConnectionMachine, Feature, ServerInfo};

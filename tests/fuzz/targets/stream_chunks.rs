@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let options = ConsumerOptions {
         start: Offset::At(if is_set(0) { 2 } else { 0 }),
         name: is_set(1).then(|| "a".to_owned()),
-        filter: is_set(2).then(|| Filter::by_property("region", ["emea"]).or_unfiltered()),
+        filter: is_set(2).then(|| Filter::by_property("region", ["emea"]).match_unfiltered()),
         is_raw: is_set(3),
         ..ConsumerOptions::default()
     };

@@ -14,7 +14,7 @@ pub use self::consumer::Consumer;
 pub use self::declare::{BindingChange, ExchangeDeletion, QueueDeletion};
 use self::delivery::Channel;
 pub use self::delivery::Delivery;
-pub use self::producer::{Producer, Sending};
+pub use self::producer::{Producer, SendBatch, Sending};
 pub use self::requester::Requester;
 use self::router::{Asked, Handle, Router};
 pub use self::transaction::Transaction;

@@ -1,15 +1,14 @@
 //! Publishing.
 
-use std::future::poll_fn;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 
 use super::Builder;
 use super::router::{Asked, Router};
-use crate::amqp::{Message, ProducerOptions};
-use crate::handle::{RoomWait, Sender};
-use crate::{Confirm, Confirms, Operation, Result, SendLimits};
+use crate::amqp::{ClientMachine, Message, ProducerOptions};
+use crate::handle::{self, Outgoing, Sender};
+use crate::machine::ProducerId;
+use crate::window::Ticket;
+use crate::{Operation, Result, SendLimits};
 
 /// Sends messages to one exchange, on a channel of its own. Clones share the channel.
 ///
@@ -32,7 +31,7 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Takes a message, waiting only for room among the unconfirmed ones. The [`Confirm`] gives
+    /// Takes a message, waiting only for room among the unconfirmed ones. The [`Confirm`](crate::Confirm) gives
     /// its outcome; drop it to leave a failure to [`flush`](Self::flush).
     ///
     /// # Cancel safety
@@ -40,7 +39,7 @@ impl Producer {
     /// If the future is dropped before it is ready, the message is not sent.
     #[inline]
     pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
-        Sending { sender: &self.sender, message: message.into(), wait: RoomWait::default() }
+        Sending::new(&self.sender, message.into())
     }
 
     /// Sends many messages, in order. One that is refused fails alone, in its confirm.
@@ -48,23 +47,11 @@ impl Producer {
     /// # Cancel safety
     ///
     /// If the future is dropped, the messages taken so far are sent and the others are not.
-    pub async fn send_batch<'a, M: Into<Message<'a>>>(
+    pub fn send_batch<'m>(
         &self,
-        messages: impl IntoIterator<Item = M>,
-    ) -> Confirms {
-        let mut messages: Vec<_> = messages.into_iter().map(Into::into).collect();
-        let (mut confirms, mut wait, id) = (Vec::new(), RoomWait::default(), self.sender.id());
-        poll_fn(|cx| {
-            self.sender.poll_send_batch(
-                cx,
-                &mut wait,
-                &mut confirms,
-                messages.len(),
-                |machine, at| machine.publish(id, &mut messages[at]),
-            )
-        })
-        .await;
-        confirms.into()
+        messages: impl IntoIterator<Item: Into<Message<'m>>>,
+    ) -> SendBatch<'_, 'm> {
+        SendBatch::new(&self.sender, messages)
     }
 
     /// Waits for the outcome of every send so far. It fails if any has failed unseen. Cancel-safe.
@@ -78,33 +65,27 @@ impl Producer {
     ///
     /// Once polled, the close goes on.
     pub fn close(&self) -> Operation<()> {
-        let sender = self.sender.clone();
-        Operation::new(async move {
-            sender.handle().with_now(|core, now| {
-                core.machine.close_producer(now, sender.id());
-                core.wake_senders(sender.id());
-            });
-            sender.flush().await
-        })
+        self.sender.close()
     }
 }
 
 /// The future of [`Producer::send`].
-#[derive(Debug)]
-#[must_use = "futures do nothing unless awaited"]
-pub struct Sending<'a> {
-    sender: &'a Sender<Router>,
-    message: Message<'a>,
-    wait: RoomWait,
-}
+pub type Sending<'a> = handle::Sending<'a, Message<'a>>;
 
-impl Future for Sending<'_> {
-    type Output = Result<Confirm>;
+/// The future of [`Producer::send_batch`].
+pub type SendBatch<'a, 'm> = handle::SendBatch<'a, Message<'m>>;
+
+impl Outgoing for Message<'_> {
+    type Router = Router;
 
     #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
-        let Self { sender, message, wait } = &mut *self;
-        sender.poll_send(cx, wait, |machine| machine.publish(sender.id(), message))
+    fn body_len(&self) -> usize {
+        self.body.len()
+    }
+
+    #[inline]
+    fn publish(&mut self, machine: &mut ClientMachine, id: ProducerId) -> Result<Option<Ticket>> {
+        machine.publish(id, self)
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 pub(super) type Handle = handle::Handle<Router>;
 
 #[derive(Debug, Default)]
-pub(super) struct Router {
+pub struct Router {
     pub(super) replies: Replies<Answer>,
     pub(super) inboxes: BTreeMap<ConsumerId, Inbox>,
 }

@@ -1,17 +1,17 @@
 //! The producer's handle, and its futures.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 
 use super::Client;
 use super::router::DisqueRouter;
 use crate::disque::wire::add_option_setters;
-use crate::disque::{AddOptions, Message, ProducerOptions};
-use crate::handle::{RoomWait, Sender};
-use crate::{Confirm, Confirms, Operation, Result, SendLimits};
+use crate::disque::{AddOptions, ClientMachine, Message, ProducerOptions};
+use crate::handle::{self, Outgoing, Sender};
+use crate::machine::ProducerId;
+use crate::window::Ticket;
+use crate::{Operation, Result, SendLimits};
 
 /// The settings of a producer, which is opened by awaiting this.
 #[derive(Debug)]
@@ -86,14 +86,14 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Sends a job. This waits only for room in the window, and gives the job's [`Confirm`].
+    /// Sends a job. This waits only for room in the window, and gives the job's [`Confirm`](crate::Confirm).
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped before it is ready, the job is not sent.
     #[inline]
     pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
-        Sending { sender: &self.sender, message: message.into(), wait: RoomWait::default() }
+        Sending::new(&self.sender, message.into())
     }
 
     /// Sends jobs in order, with less locking than one `send` for each. Every job has its own
@@ -102,17 +102,11 @@ impl Producer {
     /// # Cancel safety
     ///
     /// If the future is dropped while it waits for room, the first jobs may have been sent.
-    pub fn send_batch<'a, 'm: 'a>(
-        &'a self,
+    pub fn send_batch<'m>(
+        &self,
         messages: impl IntoIterator<Item: Into<Message<'m>>>,
-    ) -> SendBatch<'a> {
-        let messages: Vec<Message<'m>> = messages.into_iter().map(Into::into).collect();
-        SendBatch {
-            sender: &self.sender,
-            messages,
-            confirms: Vec::new(),
-            wait: RoomWait::default(),
-        }
+    ) -> SendBatch<'_, 'm> {
+        SendBatch::new(&self.sender, messages)
     }
 
     /// Waits until every job sent so far has its outcome.
@@ -124,51 +118,26 @@ impl Producer {
 
     /// Refuses further sends, from clones too, and then flushes.
     pub fn close(&self) -> Operation<()> {
-        let sender = self.sender.clone();
-        Operation::new(async move {
-            sender.handle().with(|core| core.machine.close_producer(sender.id()));
-            sender.flush().await
-        })
+        self.sender.close()
     }
 }
 
 /// The future of [`Producer::send`].
-#[derive(Debug)]
-#[must_use = "nothing is sent unless this is awaited"]
-pub struct Sending<'a> {
-    sender: &'a Sender<DisqueRouter>,
-    message: Message<'a>,
-    wait: RoomWait,
-}
-
-impl Future for Sending<'_> {
-    type Output = Result<Confirm>;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
-        let Self { sender, message, wait } = &mut *self;
-        sender.poll_send(cx, wait, |machine| machine.publish(sender.id(), message))
-    }
-}
+pub type Sending<'a> = handle::Sending<'a, Message<'a>>;
 
 /// The future of [`Producer::send_batch`].
-#[derive(Debug)]
-#[must_use = "nothing is sent unless this is awaited"]
-pub struct SendBatch<'a> {
-    sender: &'a Sender<DisqueRouter>,
-    messages: Vec<Message<'a>>,
-    confirms: Vec<Confirm>,
-    wait: RoomWait,
-}
+pub type SendBatch<'a, 'm> = handle::SendBatch<'a, Message<'m>>;
 
-impl Future for SendBatch<'_> {
-    type Output = Confirms;
+impl Outgoing for Message<'_> {
+    type Router = DisqueRouter;
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Confirms> {
-        let Self { sender, messages, confirms, wait } = &mut *self;
-        ready!(sender.poll_send_batch(cx, wait, confirms, messages.len(), |machine, at| {
-            machine.publish(sender.id(), &mut messages[at])
-        }));
-        Poll::Ready(std::mem::take(confirms).into())
+    #[inline]
+    fn body_len(&self) -> usize {
+        self.body.len()
+    }
+
+    #[inline]
+    fn publish(&mut self, machine: &mut ClientMachine, id: ProducerId) -> Result<Option<Ticket>> {
+        machine.publish(id, self)
     }
 }

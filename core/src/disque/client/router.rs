@@ -21,7 +21,7 @@ pub(super) type DisqueHandle = Handle<DisqueRouter>;
 const FIRST_CONNECTION: RequestId = RequestId(0);
 
 #[derive(Debug, Default)]
-pub(super) struct DisqueRouter {
+pub struct DisqueRouter {
     responses: Replies<Response>,
     flushes: Replies<()>,
     pub(super) readers: BTreeMap<ConsumerId, Waker>,

@@ -26,7 +26,7 @@ const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 /// ```
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Message<'a> {
-    body: Body<'a>,
+    pub(crate) body: Body<'a>,
     options: AddOptions,
 }
 

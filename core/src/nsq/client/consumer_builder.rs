@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Consumer, NsqRouter};
 use crate::handle::Handle;
-use crate::nsq::config::setters;
 use crate::nsq::{AutoTouch, ConsumerOptions};
+use crate::setters::setters;
 use crate::{Backoff, Endpoint, Operation, Result};
 
 /// The settings of a new [`Consumer`]; [`ConsumerOptions`] gives their defaults.

@@ -1,13 +1,13 @@
 //! Sending to one topic.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 
 use super::NsqRouter;
-use crate::handle::{Handle, RoomWait, Sender};
-use crate::nsq::Message;
-use crate::{Body, Confirm, Confirms, Operation, Result, SendLimits};
+use crate::handle::{self, Handle, Outgoing, Sender};
+use crate::machine::ProducerId;
+use crate::nsq::{ClientMachine, Message};
+use crate::window::Ticket;
+use crate::{Body, Operation, Result, SendLimits};
 
 /// The settings of a new [`Producer`]. Await it to open the producer.
 #[derive(Debug)]
@@ -68,7 +68,7 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Waits for room, queues the message, and gives the [`Confirm`] of its outcome.
+    /// Waits for room, queues the message, and gives the [`Confirm`](crate::Confirm) of its outcome.
     ///
     /// A message that is empty or too large fails here, alone.
     ///
@@ -77,7 +77,7 @@ impl Producer {
     /// If the future is dropped before it is ready, the message is not sent.
     #[inline]
     pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
-        Sending { sender: &self.sender, message: message.into(), wait: RoomWait::default() }
+        Sending::new(&self.sender, message.into())
     }
 
     /// Sends several messages, each with its own outcome.
@@ -85,17 +85,11 @@ impl Producer {
     /// # Cancel safety
     ///
     /// If the future is dropped, the first few messages may have been queued, and are sent.
-    pub fn send_batch<'a, 'm: 'a>(
-        &'a self,
+    pub fn send_batch<'m>(
+        &self,
         messages: impl IntoIterator<Item: Into<Message<'m>>>,
-    ) -> SendBatch<'a> {
-        let messages: Vec<Message<'m>> = messages.into_iter().map(Into::into).collect();
-        SendBatch {
-            sender: &self.sender,
-            messages,
-            confirms: Vec::new(),
-            wait: RoomWait::default(),
-        }
+    ) -> SendBatch<'_, 'm> {
+        SendBatch::new(&self.sender, messages)
     }
 
     /// Sends several messages in one MPUB, which nsqd accepts or refuses as a whole.
@@ -110,7 +104,7 @@ impl Producer {
         bodies: impl IntoIterator<Item: Into<Body<'m>>>,
     ) -> SendAtomic<'a> {
         let bodies: Vec<Body<'m>> = bodies.into_iter().map(Into::into).collect();
-        SendAtomic { sender: &self.sender, bodies, wait: RoomWait::default() }
+        SendAtomic::new(&self.sender, Atomic(bodies))
     }
 
     /// Waits for the outcome of every send so far, and reports the failures that nobody has seen.
@@ -124,11 +118,7 @@ impl Producer {
 
     /// Refuses further sends, from clones too, and then does as [`flush`](Self::flush) does.
     pub fn close(&self) -> Operation<()> {
-        let sender = self.sender.clone();
-        Operation::new(async move {
-            sender.handle().with(|core| core.machine.close_producer(sender.id()));
-            sender.flush().await
-        })
+        self.sender.close()
     }
 
     /// The topic.
@@ -138,60 +128,40 @@ impl Producer {
 }
 
 /// The future of [`Producer::send`].
-#[derive(Debug)]
-#[must_use = "futures do nothing unless awaited"]
-pub struct Sending<'a> {
-    sender: &'a Sender<NsqRouter>,
-    message: Message<'a>,
-    wait: RoomWait,
-}
-
-impl Future for Sending<'_> {
-    type Output = Result<Confirm>;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
-        let Self { sender, message, wait } = &mut *self;
-        sender.poll_send(cx, wait, |machine| machine.publish(sender.id(), message))
-    }
-}
+pub type Sending<'a> = handle::Sending<'a, Message<'a>>;
 
 /// The future of [`Producer::send_batch`].
-#[derive(Debug)]
-#[must_use = "futures do nothing unless awaited"]
-pub struct SendBatch<'a> {
-    sender: &'a Sender<NsqRouter>,
-    messages: Vec<Message<'a>>,
-    confirms: Vec<Confirm>,
-    wait: RoomWait,
-}
+pub type SendBatch<'a, 'm> = handle::SendBatch<'a, Message<'m>>;
 
-impl Future for SendBatch<'_> {
-    type Output = Confirms;
+impl Outgoing for Message<'_> {
+    type Router = NsqRouter;
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Confirms> {
-        let Self { sender, messages, confirms, wait } = &mut *self;
-        ready!(sender.poll_send_batch(cx, wait, confirms, messages.len(), |machine, at| {
-            machine.publish(sender.id(), &mut messages[at])
-        }));
-        Poll::Ready(std::mem::take(confirms).into())
+    #[inline]
+    fn body_len(&self) -> usize {
+        self.body.len()
+    }
+
+    #[inline]
+    fn publish(&mut self, machine: &mut ClientMachine, id: ProducerId) -> Result<Option<Ticket>> {
+        machine.publish(id, self)
     }
 }
 
 /// The future of [`Producer::send_atomic`].
+pub type SendAtomic<'a> = handle::Sending<'a, Atomic<'a>>;
+
+/// Bodies that are one send.
 #[derive(Debug)]
-#[must_use = "futures do nothing unless awaited"]
-pub struct SendAtomic<'a> {
-    sender: &'a Sender<NsqRouter>,
-    bodies: Vec<Body<'a>>,
-    wait: RoomWait,
-}
+pub struct Atomic<'a>(Vec<Body<'a>>);
 
-impl Future for SendAtomic<'_> {
-    type Output = Result<Confirm>;
+impl Outgoing for Atomic<'_> {
+    type Router = NsqRouter;
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
-        let Self { sender, bodies, wait } = &mut *self;
-        sender.poll_send(cx, wait, |machine| machine.publish_atomic(sender.id(), bodies))
+    fn body_len(&self) -> usize {
+        self.0.iter().map(|body| body.len()).sum()
+    }
+
+    fn publish(&mut self, machine: &mut ClientMachine, id: ProducerId) -> Result<Option<Ticket>> {
+        machine.publish_atomic(id, &mut self.0)
     }
 }

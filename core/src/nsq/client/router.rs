@@ -11,7 +11,7 @@ use crate::machine::ConsumerId;
 use crate::nsq::{ClientMachine, Deliveries, Event};
 
 #[derive(Debug, Default)]
-pub(super) struct NsqRouter {
+pub struct NsqRouter {
     pub(super) replies: Replies<()>,
     pub(super) inboxes: BTreeMap<ConsumerId, Inbox>,
 }

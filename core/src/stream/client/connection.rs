@@ -20,12 +20,12 @@ use crate::{Error, ErrorKind, Operation, Result};
 const MAX_QUEUED_BYTES: usize = 16 << 20;
 const OPENING: RequestId = RequestId(0);
 
-/// A [`Config`] for which an adapter's `connect` gives a low-level [`Connection`].
+/// A [`Config`] for which an adapter's `connect` gives a low-level [`RawConnection`].
 #[derive(Debug, Clone)]
 pub struct RawConfig(Config);
 
 impl Config {
-    /// Makes `connect` give one low-level [`Connection`] instead of a client.
+    /// Makes `connect` give one low-level [`RawConnection`] instead of a client.
     pub fn raw(self) -> RawConfig {
         RawConfig(self)
     }
@@ -37,8 +37,8 @@ impl Config {
 /// While 16 MiB of it are unread, nothing more is read, replies included. It repairs nothing.
 ///
 /// ```
-/// # use tickmq_core::stream::{Connection, wire::*};
-/// # async fn run(mut connection: Connection) -> tickmq_core::Result<()> {
+/// # use tickmq_core::stream::{RawConnection, wire::*};
+/// # async fn run(mut connection: RawConnection) -> tickmq_core::Result<()> {
 /// let (stream, offset, properties) = ("orders".into(), Offset::First, Map::new());
 /// let subscribe = Request::Subscribe { subscription: 0, stream, offset, credit: 1, properties };
 /// connection.request(subscribe).await?.code.check()?;
@@ -50,16 +50,16 @@ impl Config {
 /// # Ok(()) }
 /// ```
 #[derive(Debug, Clone)]
-pub struct Connection {
+pub struct RawConnection {
     handle: Handle<ConnectionRouter>,
     server: ServerInfo,
     timeout: Duration,
 }
 
 impl Connect for RawConfig {
-    type Client = Connection;
+    type Client = RawConnection;
 
-    fn launch<I: Io>(self, io: I, _seed: u64) -> Result<(Task, Operation<Connection>)> {
+    fn launch<I: Io>(self, io: I, _seed: u64) -> Result<(Task, Operation<RawConnection>)> {
         let timeout = self.0.request_timeout;
         let mut router = ConnectionRouter::default();
         let opened = router.opening.expect(OPENING);
@@ -68,13 +68,13 @@ impl Connect for RawConfig {
         Ok((
             task,
             Operation::new(
-                async move { Ok(Connection { server: opened.await?, handle, timeout }) },
+                async move { Ok(RawConnection { server: opened.await?, handle, timeout }) },
             ),
         ))
     }
 }
 
-impl Connection {
+impl RawConnection {
     /// What the handshake told of the broker.
     pub fn server(&self) -> &ServerInfo {
         &self.server
@@ -125,7 +125,7 @@ impl Connection {
     }
 }
 
-impl Stream for Connection {
+impl Stream for RawConnection {
     type Item = Result<ServerFrame>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {

@@ -13,7 +13,7 @@ use crate::{Operation, Result};
 /// # use {std::time::Duration, tickmq_core::stream::Client};
 /// # async fn run(client: Client) -> tickmq_core::Result<()> {
 /// const WEEK: Duration = Duration::from_secs(7 * 24 * 60 * 60);
-/// client.create_stream("orders").max_age(WEEK).max_bytes(20 << 30).await?;
+/// client.create_stream("orders").max_age(WEEK).max_length_bytes(20 << 30).await?;
 /// # Ok(()) }
 /// ```
 #[derive(Debug)]
@@ -37,20 +37,20 @@ impl CreateStream {
     }
 
     /// Drops the oldest segments while the stream is larger than this.
-    pub fn max_bytes(mut self, bytes: u64) -> Self {
-        self.options.max_bytes = Some(bytes);
+    pub fn max_length_bytes(mut self, bytes: u64) -> Self {
+        self.options.max_length_bytes = Some(bytes);
         self
     }
 
     /// Sets the size of a segment file, the unit of retention.
-    pub fn segment_bytes(mut self, bytes: u64) -> Self {
-        self.options.segment_bytes = Some(bytes);
+    pub fn max_segment_bytes(mut self, bytes: u64) -> Self {
+        self.options.max_segment_bytes = Some(bytes);
         self
     }
 
     /// Starts the stream on this many nodes, its leader included.
-    pub fn replicas(mut self, nodes: u16) -> Self {
-        self.options.replicas = Some(nodes);
+    pub fn initial_cluster_size(mut self, nodes: u16) -> Self {
+        self.options.initial_cluster_size = Some(nodes);
         self
     }
 

@@ -10,7 +10,7 @@ mod super_producer;
 mod token;
 
 pub use self::builders::{ConsumerBuilder, ProducerBuilder};
-pub use self::connection::{Connection, RawConfig};
+pub use self::connection::{RawConfig, RawConnection};
 pub use self::consumer::Consumer;
 pub use self::create::CreateStream;
 pub use self::producer::{Producer, SendBatch, Sending};

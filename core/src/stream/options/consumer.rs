@@ -127,7 +127,7 @@ impl Filter {
     }
 
     /// Also asks for messages that have no filter value. A `keep` of your own must let them pass.
-    pub fn or_unfiltered(self) -> Self {
+    pub fn match_unfiltered(self) -> Self {
         Self { match_unfiltered: true, ..self }
     }
 

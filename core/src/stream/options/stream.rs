@@ -11,11 +11,11 @@ pub struct StreamOptions {
     /// Segments are dropped once all their messages are this old. Rounded up to seconds.
     pub max_age: Option<Duration>,
     /// The oldest segments are dropped while the stream is larger than this.
-    pub max_bytes: Option<u64>,
+    pub max_length_bytes: Option<u64>,
     /// The size of a segment file, the unit of retention. At most 3,000,000,000.
-    pub segment_bytes: Option<u64>,
+    pub max_segment_bytes: Option<u64>,
     /// On how many nodes the stream starts, its leader included.
-    pub replicas: Option<u16>,
+    pub initial_cluster_size: Option<u16>,
     /// Where its leader starts.
     pub leader_locator: Option<LeaderLocator>,
     /// The size of each chunk's Bloom filter, from 16 to 255.
@@ -38,9 +38,9 @@ impl StreamOptions {
         let seconds = self.max_age.map(|age| age.as_nanos().div_ceil(1_000_000_000));
         let numbers = [
             ("max-age", seconds.map(|s| s.try_into().unwrap_or(u64::MAX)), 1..=ANY / 1000, "s"),
-            ("max-length-bytes", self.max_bytes, 1..=ANY, ""),
-            ("stream-max-segment-size-bytes", self.segment_bytes, 1..=3_000_000_000, ""),
-            ("initial-cluster-size", self.replicas.map(u64::from), 1..=ANY, ""),
+            ("max-length-bytes", self.max_length_bytes, 1..=ANY, ""),
+            ("stream-max-segment-size-bytes", self.max_segment_bytes, 1..=3_000_000_000, ""),
+            ("initial-cluster-size", self.initial_cluster_size.map(u64::from), 1..=ANY, ""),
             ("stream-filter-size-bytes", self.filter_bytes.map(u64::from), 16..=255, ""),
         ];
         let mut arguments = Map::new();

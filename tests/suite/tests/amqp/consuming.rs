@@ -164,7 +164,7 @@ async fn a_stream_queue_is_read_from_any_offset(rt: Runtime, broker: Broker) -> 
         (Offset::First, 0),
         (Offset::At(1), 1),
         (Offset::Last, 2),
-        (Offset::Timestamp(1), 0),
+        (Offset::Timestamp(1000), 0),
         (Offset::Age(hour), 0),
     ] {
         let delivery = next(&mut client.consumer(&stream).start(start).await?).await?;

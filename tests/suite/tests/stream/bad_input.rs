@@ -100,7 +100,7 @@ async fn unusable_names_and_settings_are_refused_before_they_are_sent(
         fails(InvalidInput, it.client.create_stream(name).await);
     }
     fails(InvalidInput, it.client.create_stream("a").max_age(Duration::ZERO).await);
-    fails(InvalidInput, it.client.create_stream("a").segment_bytes(3_000_000_001).await);
+    fails(InvalidInput, it.client.create_stream("a").max_segment_bytes(3_000_000_001).await);
     fails(InvalidInput, it.client.create_super_stream("a", 0).await);
     fails(InvalidInput, it.client.store_offset(&it.stream, &long, 0).await);
     fails(InvalidInput, it.producer().name(&long).await);

@@ -29,7 +29,7 @@ async fn placement_balancing_and_leader_loss_all_hold(rt: Runtime, broker: Broke
 async fn replicated(rt: Runtime, broker: &Broker) -> Outcome<(Fixture, Endpoint)> {
     let config = broker.config().endpoint(broker.endpoint(1)).endpoint(broker.endpoint(2));
     let it = Fixture { client: rt.connect(config).await?, stream: unique("stream") };
-    it.client.create_stream(&it.stream).replicas(3).await?;
+    it.client.create_stream(&it.stream).initial_cluster_size(3).await?;
     let topology = async || it.client.metadata(&it.stream).await.unwrap();
     rt.until(async || topology().await.replicas.len() == 2).await;
     let leader = topology().await.leader.expect("a leader");

@@ -105,7 +105,7 @@ async fn stream_send_fails_on_a_line_too_large_and_keeps_those_before(
 ) -> Outcome {
     let it = Fixture { client: rt.connect(broker.config()).await?, stream: unique("stream") };
     // A stream that exists is used as it is, whatever its options.
-    it.client.create_stream(&it.stream).max_bytes(1 << 30).await?;
+    it.client.create_stream(&it.stream).max_length_bytes(1 << 30).await?;
     let input = [&b"1\n"[..], &b"x".repeat(2 << 20), b"\n2\n"].concat();
     assert_mentions(
         example("stream_send").args([&broker.url(), &it.stream]).run(&input).failure(),

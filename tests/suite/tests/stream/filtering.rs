@@ -54,7 +54,7 @@ async fn messages_without_a_value_come_only_when_asked_for(rt: Runtime, broker: 
     it.producer().filter_by_property("region").await?.send("100").await?.await?;
     publish_mixed(&it).await?;
     expect(&mut it.consumer().filter(emea()).await?, [4, 9, 14]).await?;
-    expect(&mut it.consumer().filter(emea().or_unfiltered()).await?, [100, 4, 9, 14]).await
+    expect(&mut it.consumer().filter(emea().match_unfiltered()).await?, [100, 4, 9, 14]).await
 }
 
 async fn a_named_consumer_resumes_past_what_its_filter_dropped(

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tickmq_core::bytes::Bytes;
 use tickmq_core::stream::wire::{ClientFrame, Publish, PublishEntry, Request, ServerFrame};
 use tickmq_core::stream::{
-    Client, Config, Connection, Consumer, ConsumerBuilder, Delivery, Offset, Producer,
-    ProducerBuilder,
+    Client, Config, Consumer, ConsumerBuilder, Delivery, Offset, Producer, ProducerBuilder,
+    RawConnection,
 };
 use tickmq_core::{Error, ErrorKind, Result, State, StateChange, StateChanges};
 use tickmq_suite::{Outcome, Runtime, unique};
@@ -82,7 +82,7 @@ impl Fixture {
     }
 
     /// A low-level connection with the publisher 0 declared for the stream.
-    pub async fn raw_publisher(&self, rt: Runtime, config: Config) -> Outcome<Connection> {
+    pub async fn raw_publisher(&self, rt: Runtime, config: Config) -> Outcome<RawConnection> {
         let connection = rt.connect(config.raw()).await?;
         let (reference, stream) = (String::new(), self.stream.clone());
         let declare = Request::DeclarePublisher { publisher: 0, reference, stream };
@@ -93,7 +93,7 @@ impl Fixture {
 
 /// Publishes one entry exactly as given, and gives the broker's answer.
 pub async fn publish_entry(
-    connection: &mut Connection,
+    connection: &mut RawConnection,
     publisher: u8,
     entry: Bytes,
 ) -> Outcome<ServerFrame> {

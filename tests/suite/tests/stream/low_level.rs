@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tickmq_core::buffer::WriteQueue;
 use tickmq_core::stream::wire::{ClientFrame, PublishEntry, Reply, Request, ServerFrame};
-use tickmq_core::stream::{Code, Connection, Offset};
+use tickmq_core::stream::{Code, Offset, RawConnection};
 use tickmq_suite::{Flow, Outcome, Runtime, scenarios};
 
 use crate::brokers::Broker;
@@ -15,7 +15,7 @@ scenarios!([model, rabbitmq]:
     a_raw_connection_yields_heartbeats_and_the_brokers_close,
 );
 
-async fn pushed(connection: &mut Connection) -> Outcome<ServerFrame> {
+async fn pushed(connection: &mut RawConnection) -> Outcome<ServerFrame> {
     Ok(connection.next_timeout(PATIENCE).await.expect("an open connection")?)
 }
 

@@ -25,9 +25,9 @@ async fn creating_again_succeeds_only_with_the_same_options(
     broker: Broker,
 ) -> Outcome {
     let (client, stream) = (rt.connect(broker.config()).await?, unique("stream"));
-    client.create_stream(&stream).max_bytes(1 << 30).await?;
-    client.create_stream(&stream).max_bytes(1 << 30).await?;
-    fails(Conflict, client.create_stream(&stream).max_bytes(2 << 30).await);
+    client.create_stream(&stream).max_length_bytes(1 << 30).await?;
+    client.create_stream(&stream).max_length_bytes(1 << 30).await?;
+    fails(Conflict, client.create_stream(&stream).max_length_bytes(2 << 30).await);
     client.delete_stream(&stream).await?;
     fails(NotFound, client.delete_stream(&stream).await);
     Ok(())
@@ -74,8 +74,8 @@ async fn a_name_with_spaces_and_accents_is_just_a_name(rt: Runtime, broker: Brok
 async fn the_broker_understands_each_option(rt: Runtime, broker: Broker) -> Outcome {
     let (client, stream) = (rt.connect(broker.config()).await?, unique("stream"));
     let create = client.create_stream(&stream).max_age(Duration::from_secs(3600));
-    let create = create.max_bytes(5_000_000).segment_bytes(1_000_000).filter_bytes(32);
-    create.replicas(1).leader_locator(LeaderLocator::Balanced).await?;
+    let create = create.max_length_bytes(5_000_000).max_segment_bytes(1_000_000).filter_bytes(32);
+    create.initial_cluster_size(1).leader_locator(LeaderLocator::Balanced).await?;
 
     let name = format!(r#"rabbit_misc:r(<<"/">>, queue, <<"{stream}">>)"#);
     let query = format!("{{ok, Q}} = rabbit_amqqueue:lookup({name}), amqqueue:get_arguments(Q).");
@@ -95,7 +95,7 @@ async fn the_broker_understands_each_option(rt: Runtime, broker: Broker) -> Outc
 
 async fn retention_drops_the_oldest_messages(rt: Runtime, broker: Broker) -> Outcome {
     let it = Fixture { client: rt.connect(broker.config()).await?, stream: unique("stream") };
-    it.client.create_stream(&it.stream).max_bytes(50_000).segment_bytes(10_000).await?;
+    it.client.create_stream(&it.stream).max_length_bytes(50_000).max_segment_bytes(10_000).await?;
     let producer = it.producer().await?;
     for number in 0..40 {
         producer.send(padded(number, 10_000)).await?.await?;

@@ -117,7 +117,7 @@ impl Actor {
             let resume =
                 pick(sim, [Resume::Stored, Resume::Subscription, Resume::At(Offset::Last)]);
             let builder = match sim.rng().u8(..6) {
-                0 => builder.filter(Filter::by_property("colour", [WANTED]).or_unfiltered()),
+                0 => builder.filter(Filter::by_property("colour", [WANTED]).match_unfiltered()),
                 1 => builder.name("billing").store_every(1, SECOND),
                 2 | 3 => builder.name("group").handover_timeout(SECOND),
                 4 => builder.name("group").on_update(move |_| async move { resume }),
