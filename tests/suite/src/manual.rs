@@ -8,11 +8,13 @@ macro_rules! pages {
 }
 
 pages! {
-    amqp: "docs/amqp.md",
     readme: "README.md",
+    amqp: "docs/amqp.md",
+    disque: "docs/disque.md",
     embedding: "docs/embedding.md",
     guarantees: "docs/guarantees.md",
-    disque: "docs/disque.md",
+    nsq: "docs/nsq.md",
     runtimes: "docs/runtimes.md",
+    simulation: "docs/simulation.md",
     streams: "docs/streams.md",
 }
