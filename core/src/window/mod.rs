@@ -180,7 +180,12 @@ impl Window {
         self.has_unsent()
             && (self.batches.len() < MAX_SMALL_BATCHES
                 || self.log.end() - self.next_to_send_position >= FULL_BATCH_BYTES
-                || !self.has_room())
+                || !self.has_room() && self.is_much_unsent())
+    }
+
+    /// A full window that wrote what each confirm made room for would make a write for each.
+    fn is_much_unsent(&self) -> bool {
+        self.end() - self.next_to_send >= self.ends.len() as u64 / 16
     }
 
     /// Whether any message waits to be written.

@@ -70,6 +70,21 @@ fn small_batches_wait_for_a_confirm_once_several_are_unanswered() {
 }
 
 #[test]
+fn a_full_window_waits_for_a_batch_worth_writing() {
+    let mut window = Window::new(SendLimits { max_messages: 160, ..SendLimits::default() });
+    for _ in 0..160 {
+        window.push(|out| out.put_slice(b"a"));
+        send(&mut window, 99);
+    }
+    for ticket in 0..10 {
+        assert!(!window.is_batch_due());
+        confirm(&mut window, ticket..ticket + 1);
+        window.push(|out| out.put_slice(b"a"));
+    }
+    assert!(window.is_batch_due());
+}
+
+#[test]
 fn one_late_confirm_does_not_hold_up_later_batches() {
     let mut window = window_of(&["late"]);
     send(&mut window, 99);
