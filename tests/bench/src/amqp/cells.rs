@@ -24,7 +24,7 @@ fn headline() -> Vec<Cell> {
             .target(Rate.at_least(1.35).of(AMQPRS))
             .target(Cpu.at_most(0.4).of(AMQPRS))
             .target(Allocations.at_most(0.05)),
-        publishing(Cell::headline("publish 16 kB", 20_000, Bytes(16_000)), PLAIN)
+        publishing(Cell::headline("publish 16 kB", 60_000, Bytes(16_000)), PLAIN)
             .target(Cpu.at_most(0.5).of(AMQPRS)),
         publishing(one_at_a_time.load(Load::OneAtATime), PLAIN).target(P50.at_most(1.1).of(LIMIT)),
     ]

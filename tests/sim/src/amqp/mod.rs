@@ -50,6 +50,8 @@ type Host = model::Host<Timer>;
 #[derive(Debug)]
 pub struct Cluster {
     nodes: usize,
+    /// Those that have not crashed. A frozen one keeps what it holds in memory.
+    live_nodes: usize,
     password: Vec<u8>,
     frame_max: u32,
     max_message_bytes: usize,
@@ -103,6 +105,7 @@ impl Cluster {
     pub fn new(nodes: usize) -> Self {
         Self {
             nodes,
+            live_nodes: 0,
             password: b"guest".to_vec(),
             frame_max: 128 << 10,
             max_message_bytes: 16 << 20,
@@ -203,6 +206,7 @@ impl Model for Cluster {
     }
 
     fn started(&mut self, _: &mut Host, node: usize) {
+        self.live_nodes += 1;
         let homed = self.queues.values_mut().filter(|queue| queue.home == Some(node));
         homed.for_each(|queue| queue.is_down = false);
     }
@@ -241,7 +245,8 @@ impl Model for Cluster {
     fn crashed(&mut self, host: &mut Host, node: usize) {
         self.lose_queues(host, node);
         self.nack_unsynced(host, node);
-        if !(0..self.nodes).any(|node| host.is_up(node)) {
+        self.live_nodes -= 1;
+        if self.live_nodes == 0 {
             let transient = self.exchanges.iter().filter(|(_, exchange)| !exchange.durable);
             for name in transient.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
                 self.delete_exchange(&name);
