@@ -223,7 +223,6 @@ impl ClientMachine {
         if is_overfull && !was_overfull {
             self.note_overfull(side, true);
         }
-        // A new connection is not paused until here, so that it can restore the topology first.
         if is_overfull {
             self.pace_reads(now, side);
         }

@@ -298,7 +298,9 @@ impl ClientMachine {
 
     pub(super) fn pace_reads(&mut self, now: Time, side: Side) {
         let link = &mut self.links[side as usize];
-        let must_pause = link.overfull > 0 && link.is_open();
+        // The consumer may be waiting for a send, and that for the replies that restore things.
+        let is_restoring = side == Side::Main && !self.replay.is_restored;
+        let must_pause = link.overfull > 0 && link.is_open() && !is_restoring;
         if let Phase::Connected(conn, connection) = &mut link.phase
             && std::mem::replace(&mut link.is_paused, must_pause) != must_pause
         {
@@ -306,10 +308,6 @@ impl ClientMachine {
             self.output
                 .act(if must_pause { Action::PauseReads } else { Action::ResumeReads }(*conn));
             self.watch_link(side);
-            if must_pause && side == Side::Main {
-                // The consumer may be waiting for a send, which must not wait for these reads.
-                self.resume_work(now);
-            }
         }
     }
 

@@ -98,13 +98,17 @@ impl ClientMachine {
         if side == Side::Main {
             self.replay = Replay { is_restored: self.record.is_empty(), ..Replay::default() };
             self.timers.set(Timer::Replay, None);
+            // Those that were between two channels have not been told.
+            let on_main = self.consumers.values_mut().filter(|it| it.lane.side == Side::Main);
+            let subscriptions = on_main.flat_map(|it| &mut it.subscription);
+            subscriptions.for_each(|subscription| subscription.was_cut_off = true);
         } else if side == Side::Publishing && !self.record.is_empty() {
             // The main connection may be just as dead without having noticed. Ask it.
-            let main = self.link(Side::Main);
-            if main.is_open() && !main.is_held_up() {
+            if self.link(Side::Main).is_open() {
                 (self.replay.is_restored, self.replay.unfinished) =
                     (false, self.replay.unfinished + 1);
                 self.enqueue(now, CONTROL, Replayed::call("", None));
+                self.pace_reads(now, Side::Main);
             }
         }
     }
@@ -213,8 +217,9 @@ impl ClientMachine {
     }
 
     /// Lets the consumers start and the producers write.
-    pub(super) fn resume_work(&mut self, now: Time) {
+    fn resume_work(&mut self, now: Time) {
         if !std::mem::replace(&mut self.replay.is_restored, true) {
+            self.pace_reads(now, Side::Main);
             Side::ALL.into_iter().for_each(|side| self.advance_all(now, side));
             for producer in self.producers.keys().copied().collect::<Vec<_>>() {
                 self.continue_producer(now, producer);

@@ -40,6 +40,16 @@ fn requests_get_their_own_replies_and_transactions_are_whole() {
 }
 
 #[test]
+fn sends_wait_for_the_topology_even_when_a_consumer_is_overfull() {
+    Sim::new(21_999).run(work_queue);
+}
+
+#[test]
+fn a_consumer_between_two_channels_gets_its_queue_back_after_a_loss() {
+    Sim::new(44_602).run(passing_topology);
+}
+
+#[test]
 fn the_same_seed_gives_the_same_run() {
     let hash = |seed| Sim::new(seed).run(work_queue).trace_hash;
     assert_eq!(hash(1), hash(1));

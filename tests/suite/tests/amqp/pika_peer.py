@@ -46,9 +46,11 @@ with pika.BlockingConnection(pika.ConnectionParameters("127.0.0.1", int(port))) 
     channel = connection.channel()
     _, received, body = channel.basic_get(inbox, auto_ack=True)
     assert body == b"\x00to pika", body
-    # pika truncates floats, and reads the signed 64 bits of type l as unsigned.
+    # pika truncates floats, reads type l as unsigned, and swaps the signs of types b and B.
     assert [received.headers.pop(name) for name in ("j-f32", "k-f64")] == [1, -2]
     received.headers["i-i64"] -= 1 << 64
+    received.headers["c-i8"] -= 256
+    received.headers["d-u8"] += 256
     assert vars(received) == vars(expected), vars(received)
 
     channel.confirm_delivery()
