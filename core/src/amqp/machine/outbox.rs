@@ -86,9 +86,10 @@ impl Outbox {
 
     pub(super) fn on_returned(&mut self, message: Received) {
         let sent = self.sent();
-        if (self.returns.len() as u64) < sent.end.0 - sent.start.0 {
-            self.returns.push_back((message, sent.end));
-        }
+        self.returns.push_back((message, sent.end));
+        // More than there are messages in flight means that the oldest belong to timed-out ones.
+        let in_flight = (sent.end.0 - sent.start.0) as usize;
+        self.returns.drain(..self.returns.len().saturating_sub(in_flight));
     }
 
     pub(super) fn on_confirm(

@@ -50,6 +50,11 @@ fn a_consumer_between_two_channels_gets_its_queue_back_after_a_loss() {
 }
 
 #[test]
+fn the_return_of_a_timed_out_message_displaces_no_other() {
+    Sim::new(37_630).run(work_queue);
+}
+
+#[test]
 fn the_same_seed_gives_the_same_run() {
     let hash = |seed| Sim::new(seed).run(work_queue).trace_hash;
     assert_eq!(hash(1), hash(1));
@@ -106,6 +111,8 @@ async fn produce(
     assert!(sends.confirmed().all(|body| !bad.contains(body)), "a bad message was confirmed");
     let blamed = sends.failures().filter(|error| error.kind() != ErrorKind::Timeout);
     let blamed = blamed.filter(|error| !error.to_string().contains("a queue refused it"));
+    // While a queue's node is down, its binding to a restored exchange cannot be made.
+    let blamed = blamed.filter(|error| !error.to_string().contains(r#"routing key "job""#));
     assert!(blamed.count() <= bad.len(), "a good message was blamed");
     Ok(sends)
 }
