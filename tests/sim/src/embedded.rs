@@ -99,6 +99,19 @@ impl<M: Model> Embedded<M> {
 
     /// Starts a crashed node on its old ports, which fails if another program has taken one.
     pub fn restart(&self, node: usize) -> io::Result<()> {
+        // An outgoing connection, or a child process that is just starting, can hold one briefly.
+        for _ in 0..500 {
+            match self.try_restart(node) {
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                    std::thread::sleep(std::time::Duration::from_millis(20));
+                }
+                result => return result,
+            }
+        }
+        self.try_restart(node)
+    }
+
+    fn try_restart(&self, node: usize) -> io::Result<()> {
         self.control(|state, now| {
             for (listener, endpoint) in state.server.listeners() {
                 if listener.node == node && !state.listeners.contains_key(listener) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::Client;
 use crate::stream::machine::Command;
+use crate::stream::routing::{check_partitions, partition_names};
 use crate::stream::{LeaderLocator, StreamOptions};
 use crate::{Operation, Result};
 
@@ -73,9 +74,14 @@ impl IntoFuture for CreateStream {
 
     fn into_future(self) -> Operation<()> {
         let Self { client, name, binding_keys, options } = self;
-        client.run(match binding_keys {
-            Some(binding_keys) => Command::CreateSuperStream { name, binding_keys, options },
-            None => Command::CreateStream { stream: name, options },
+        let Some(binding_keys) = binding_keys else {
+            return client.run(Command::CreateStream { stream: name, options });
+        };
+        Operation::new(async move {
+            let wanted = partition_names(&name, &binding_keys);
+            let create = Command::CreateSuperStream { name: name.clone(), binding_keys, options };
+            client.run::<()>(create).await?;
+            check_partitions(&name, &wanted, client.partitions(&name).await)
         })
     }
 }

@@ -70,7 +70,8 @@ impl Client {
         CreateStream::new(self.clone(), name.into(), None)
     }
 
-    /// Creates a super stream whose partitions are `name-0`, `name-1` and so on.
+    /// Creates a super stream whose partitions are `name-0`, `name-1` and so on. It is fine if it
+    /// exists with those; with others the error's kind is [`Conflict`](ErrorKind::Conflict).
     pub fn create_super_stream(&self, name: impl Into<String>, partitions: u16) -> CreateStream {
         self.create_super_stream_with_keys(name, (0..partitions).map(|key| key.to_string()))
     }

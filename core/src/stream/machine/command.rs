@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::network::Question;
 use crate::stream::StreamOptions;
 use crate::stream::options::{check_new_stream_name, check_reference, check_stream_name};
+use crate::stream::routing::partition_names;
 use crate::stream::wire::{Broker, Code, Reply, Request, Response, StreamMetadata};
 use crate::{Endpoint, Error, ErrorKind, Result};
 
@@ -17,7 +18,8 @@ pub enum Command {
     CreateStream { stream: String, options: StreamOptions },
     /// Deletes a stream.
     DeleteStream { stream: String },
-    /// Creates a super stream with a partition `name-key` for each binding key.
+    /// Creates a super stream with a partition `name-key` for each binding key. If the name or a
+    /// partition's is taken, it changes nothing and succeeds: ask for `Partitions` to be sure.
     CreateSuperStream { name: String, binding_keys: Vec<String>, options: StreamOptions },
     /// Deletes a super stream and its partitions.
     DeleteSuperStream { name: String },
@@ -93,8 +95,7 @@ impl Command {
                 Request::Create { stream, arguments }
             }
             Self::CreateSuperStream { name, binding_keys, options } => {
-                let partitions: Vec<_> =
-                    binding_keys.iter().map(|k| format!("{name}-{k}")).collect();
+                let partitions = partition_names(&name, &binding_keys);
                 for name in partitions.iter().chain([&name]) {
                     check_new_stream_name(name, virtual_host)?;
                 }

@@ -103,10 +103,7 @@ impl Broker {
 
     pub async fn restart(&self, rt: Runtime, node: usize) {
         match *self {
-            Self::Model(ref model) => {
-                // Another test's outgoing connection may hold the port for a moment.
-                rt.until(async || model.restart(node).is_ok()).await;
-            }
+            Self::Model(ref model) => model.restart(node).expect("the node's old ports"),
             Self::Real { nodes, .. } => rt.unblock(move || nodes[node].restart()).await,
         }
     }

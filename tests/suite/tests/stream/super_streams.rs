@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures_lite::future;
-use tickmq_core::ErrorKind::{NotFound, Unroutable};
+use tickmq_core::ErrorKind::{Conflict, NotFound, Unroutable};
 use tickmq_core::stream::{Client, Consumer, Offset, Routing};
 use tickmq_suite::{Outcome, Runtime, scenarios, unique};
 
@@ -37,6 +37,7 @@ async fn stored(client: &Client, name: &str) -> Outcome<Vec<Vec<u64>>> {
 async fn a_super_stream_is_created_listed_and_deleted(rt: Runtime, broker: Broker) -> Outcome {
     let (client, name) = three_partitions(rt, &broker).await?;
     client.create_super_stream(&name, 3).await?;
+    fails(Conflict, client.create_super_stream(&name, 5).await);
     assert_eq!(client.partitions(&name).await?, [0, 1, 2].map(|index| format!("{name}-{index}")));
     client.delete_super_stream(&name).await?;
     fails(NotFound, client.metadata(format!("{name}-0")).await);
