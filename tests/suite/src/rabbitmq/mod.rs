@@ -7,6 +7,8 @@ mod host;
 mod token;
 
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use self::host::Host;
 pub use self::token::token;
@@ -106,13 +108,34 @@ impl Node {
         words.and_then(|mut words| words.next()).expect("a version in the log").to_owned()
     }
 
-    /// Ends it as `kill -9` does.
+    /// Ends it as `kill -9` does, though not before [`settle`](Self::settle).
     pub fn kill(&self) {
+        self.settle();
         self.process.kill();
+    }
+
+    /// Waits until its streams would survive a kill.
+    ///
+    /// A node starts its stream coordinator with its first stream, and records that on disk a few
+    /// seconds later. Killed in between, it comes back without one and never starts that stream.
+    pub fn settle(&self) {
+        const COORDINATOR: &[u8] = b"rabbit_stream_coordinator";
+        let data = self.host.folder.path().join("data").join(&self.name);
+        let has_streams = || fs::read_dir(data.join("stream")).is_ok_and(|all| all.count() > 0);
+        let is_recorded = || {
+            let names = fs::read(data.join("coordination").join(&self.name).join("names.dets"));
+            names.is_ok_and(|names| names.windows(COORDINATOR.len()).any(|it| it == COORDINATOR))
+        };
+        // A frozen node never gets there.
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while has_streams() && !is_recorded() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(50));
+        }
     }
 
     /// Kills it if it runs, starts it on the same data, and waits until it serves.
     pub fn restart(&self) {
+        self.settle();
         self.process.restart();
         self.wait_until_ready();
     }

@@ -135,6 +135,8 @@ async fn mistakes_are_one_line_on_standard_error(_: Runtime, broker: Broker) -> 
 
 async fn a_million_lines_survive_three_kills_of_the_broker(rt: Runtime, broker: Broker) -> Outcome {
     let (it, url) = (Fixture::new(rt, &broker).await?, broker.url());
+    // Otherwise the first kill waits for this, and the sender finishes meanwhile.
+    broker.node().settle();
     let input = String::from_iter((0..1_000_000).map(|number| format!("{number}\n")));
     let mut receiver = example("stream_receive").args([&url, &it.stream, "1000000"]).start();
     let mut sender = example("stream_send").args([&url, &it.stream, "lines"]).start();
