@@ -113,7 +113,15 @@ pub(super) fn remove(trial: &Trial, messages: u64, is_ordered: bool) -> Result {
     let trial = Trial { runtime: Runtime::TokioCurrent, ..trial.clone() };
     trial.runtime.block_on(async {
         let client = connect(&trial, Feature::None).await?;
-        let found = client.inspect_queue(&trial.name).await?.messages;
+        let mut found = client.inspect_queue(&trial.name).await?.messages;
+        // A queue's count can trail its last acknowledgements.
+        for _ in 0..50 {
+            if u64::from(found) == messages {
+                break;
+            }
+            trial.runtime.sleep(std::time::Duration::from_millis(100)).await;
+            found = client.inspect_queue(&trial.name).await?.messages;
+        }
         if u64::from(found) != messages {
             return Err(format!("the queue holds {found} messages, not {messages}").into());
         }
