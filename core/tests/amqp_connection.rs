@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use support::capture;
 use tickmq_core::amqp::wire::{Frame, FrameKind, HEARTBEAT, Method, Properties};
-use tickmq_core::amqp::{Config, Connection, Incoming, Message, Received, Target};
+use tickmq_core::amqp::{Config, Connection, ConnectionEvent, Message, Received, Target};
 use tickmq_core::buffer::WriteQueue;
 use tickmq_core::bytes::{Buf, BytesMut};
 use tickmq_core::time::Time;
@@ -20,14 +20,14 @@ struct Rig(Connection, BytesMut);
 impl Rig {
     fn new() -> Self {
         let config = Config::from_url("amqp://broker?heartbeat=2").unwrap();
-        Self(Connection::new(config, Time::ZERO).unwrap(), BytesMut::new())
+        Self(Connection::new(&config, Time::ZERO).unwrap(), BytesMut::new())
     }
 
     /// A connection with channels 1 and 2 open.
     fn open() -> Self {
         let mut rig = Self::new();
         let said = from_broker("handshake");
-        assert!(matches!(rig.hear(&said[..3].concat()).unwrap()[..], [Incoming::Opened]));
+        assert!(matches!(rig.hear(&said[..3].concat()).unwrap()[..], [ConnectionEvent::Opened]));
         for channel in [1, 2] {
             rig.0.send(channel, &Method::ChannelOpen).unwrap();
             rig.hear(&method(channel, &Method::ChannelOpenOk)).unwrap();
@@ -36,14 +36,14 @@ impl Rig {
         rig
     }
 
-    fn hear(&mut self, bytes: &[u8]) -> Result<Vec<Incoming>> {
+    fn hear(&mut self, bytes: &[u8]) -> Result<Vec<ConnectionEvent>> {
         self.1.extend_from_slice(bytes);
         std::iter::from_fn(|| self.0.receive(Time::ZERO, &mut self.1).transpose()).collect()
     }
 
     fn deliveries(&mut self, bytes: &[u8]) -> Vec<Received> {
         let batches = self.hear(bytes).unwrap().into_iter().map(|incoming| match incoming {
-            Incoming::Deliveries { batch, .. } => batch,
+            ConnectionEvent::Deliveries { batch, .. } => batch,
             other => panic!("{other:?}"),
         });
         batches.flatten().map(|(_, message)| message).collect()
@@ -150,7 +150,9 @@ fn a_captured_delivery_is_the_same_in_one_read_and_byte_by_byte() {
 fn deliveries_that_lie_together_come_as_one_batch() {
     let said = (1..=50).flat_map(|tag| delivery(1, tag, 4, b"body")).collect::<Vec<_>>().concat();
     let heard = Rig::open().hear(&said).unwrap();
-    assert!(matches!(&heard[..], [Incoming::Deliveries { batch, .. }] if batch.tags() == (1..51)));
+    assert!(
+        matches!(&heard[..], [ConnectionEvent::Deliveries { batch, .. }] if batch.tags() == (1..51))
+    );
 }
 
 #[test]
@@ -176,7 +178,7 @@ fn an_absurd_body_size_costs_only_its_channel() {
     assert!(rig.hear(&delivery(1, 1, usize::MAX, b"start").concat()).unwrap().is_empty());
     let heard = rig.hear(&method(1, &Method::ChannelCloseOk)).unwrap();
     assert!(
-        matches!(&heard[..], [Incoming::ChannelClosed { cause: Some(e), .. }] if e.kind() == ErrorKind::TooLarge)
+        matches!(&heard[..], [ConnectionEvent::ChannelClosed { cause: Some(e), .. }] if e.kind() == ErrorKind::TooLarge)
     );
     assert_eq!(rig.deliveries(&delivery(2, 1, 2, b"ok").concat()).len(), 1);
 }

@@ -127,13 +127,13 @@ fn absurd_sizes_and_depths_fail_at_once() {
         let level = |inside: usize| [&b"\x00F"[..], &(inside as u32 * 6).to_be_bytes()].concat();
         (0..depth - 1).rev().flat_map(level).collect::<Vec<_>>()
     };
-    assert!(Table::decode(&nested(MAX_NESTING)).is_ok());
+    assert!(Table::decode(&nested(DEFAULT_MAX_NESTING)).is_ok());
     assert!(Table::decode(&nested(100_000)).is_err());
 
-    let deeper = nested(MAX_NESTING + 1);
+    let deeper = nested(DEFAULT_MAX_NESTING + 1);
     let properties = [&[0x20, 0][..], &(deeper.len() as u32).to_be_bytes(), &deeper].concat();
     assert!(Properties::decode(&properties).is_err());
-    assert!(Properties::decode_within(&properties, MAX_NESTING + 1).is_ok());
+    assert!(Properties::decode_within(&properties, DEFAULT_MAX_NESTING + 1).is_ok());
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::wire::DEFAULT_MAX_NESTING;
+use crate::setters::setters;
 use crate::url::{Scheme, Url};
 use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
 
@@ -39,12 +41,15 @@ pub struct Config {
     pub(super) heartbeat: Duration,
     pub(super) connect_timeout: Duration,
     pub(super) request_timeout: Duration,
+    pub(super) restore_timeout: Duration,
     pub(super) backoff: Backoff,
     pub(super) recovery: bool,
+    pub(super) max_refusals: u32,
     pub(super) max_channels: u16,
     pub(super) frame_max: u32,
     pub(super) max_header_bytes: u32,
     pub(super) max_message_bytes: u32,
+    pub(super) max_nesting: usize,
 }
 
 #[derive(Debug, Clone)]
@@ -65,12 +70,15 @@ impl Config {
             heartbeat: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(10),
             request_timeout: Duration::from_secs(10),
+            restore_timeout: Duration::from_secs(30),
             backoff: Backoff::default(),
             recovery: true,
+            max_refusals: 5,
             max_channels: 2047,
             frame_max: 128 << 10,
             max_header_bytes: 4 << 20,
             max_message_bytes: 512 << 20,
+            max_nesting: DEFAULT_MAX_NESTING,
         }
     }
 
@@ -138,87 +146,57 @@ impl Config {
         Self { login: Login::External, ..self }
     }
 
-    /// The virtual host. `/` by default.
-    #[must_use]
-    pub fn virtual_host(self, name: impl Into<String>) -> Self {
-        Self { virtual_host: name.into(), ..self }
+    setters! {
+        /// The virtual host. `/` by default.
+        virtual_host(name: impl Into<String>) => virtual_host = name.into();
+        /// Connects over TLS with these settings.
+        tls(tls: Tls) => tls = Some(tls);
+        /// The name that the broker shows its operators.
+        connection_name(name: impl Into<String>) => connection_name = Some(name.into());
     }
 
-    /// Connects over TLS with these settings.
-    #[must_use]
-    pub fn tls(self, tls: Tls) -> Self {
-        Self { tls: Some(tls), ..self }
-    }
-
-    /// The name that the broker shows its operators.
-    #[must_use]
-    pub fn connection_name(self, name: impl Into<String>) -> Self {
-        Self { connection_name: Some(name.into()), ..self }
-    }
-
-    /// The heartbeat interval, rounded up to seconds, unless the broker asks for a shorter one.
-    /// A broker that is silent for two intervals is given up. 10 s by default; zero turns it off.
-    #[must_use]
-    pub fn heartbeat(self, heartbeat: Duration) -> Self {
-        Self { heartbeat, ..self }
-    }
-
-    /// How long one attempt to connect and log in may take. 10 s by default.
-    #[must_use]
-    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
-        Self { connect_timeout, ..self }
-    }
-
-    /// How long a request may take, any wait for a reconnection included. 10 s by default.
-    #[must_use]
-    pub fn request_timeout(self, request_timeout: Duration) -> Self {
-        Self { request_timeout, ..self }
-    }
-
-    /// The delays between attempts to recover.
-    #[must_use]
-    pub fn backoff(self, backoff: Backoff) -> Self {
-        Self { backoff, ..self }
-    }
-
-    /// Whether to repair a lost connection or consumer. On by default; when off, they end.
-    #[must_use]
-    pub fn recovery(self, recovery: bool) -> Self {
-        Self { recovery, ..self }
-    }
-
-    /// The most channels on one connection, if the broker allows as many. 2,047 by default.
-    #[must_use]
-    pub fn max_channels(self, max_channels: u16) -> Self {
-        Self { max_channels, ..self }
-    }
-
-    /// The largest frame, if the broker allows it. Bodies are split to fit; the properties of a
-    /// message to send must fit in one. 128 KiB by default, and at least 8 KiB.
-    #[must_use]
-    pub fn frame_max(self, frame_max: u32) -> Self {
-        Self { frame_max, ..self }
-    }
-
-    /// The largest properties of a received message, which RabbitMQ does not keep within the frame
-    /// size. 4 MiB by default.
-    #[must_use]
-    pub fn max_header_bytes(self, max_header_bytes: u32) -> Self {
-        Self { max_header_bytes, ..self }
-    }
-
-    /// The largest body to send or receive. 512 MiB by default, the most that RabbitMQ can be set
-    /// to take. A larger delivery ends its consumer and stays in its queue.
-    #[must_use]
-    pub fn max_message_bytes(self, max_message_bytes: u32) -> Self {
-        Self { max_message_bytes, ..self }
+    setters! {
+        /// The heartbeat interval, rounded up to seconds, unless the broker asks for a shorter one.
+        /// A broker that is silent for two is given up. 10 s by default; zero turns it off.
+        heartbeat: Duration,
+        /// How long one attempt to connect and log in may take. 10 s by default.
+        connect_timeout: Duration,
+        /// How long a request may take, any wait for a reconnection included. 10 s by default.
+        request_timeout: Duration,
+        /// How long recovery waits for the broker to let go of a lost connection's exclusive queues
+        /// and consumers. 30 s by default, and never less than four heartbeat intervals.
+        restore_timeout: Duration,
+        /// The delays between attempts to recover.
+        backoff: Backoff,
+        /// Whether to repair a lost connection or consumer. On by default; when off, they end.
+        recovery: bool,
+        /// How many reconnections may be refused, as for a missing virtual host, before the client
+        /// ends. 5 by default, since a broker that is starting can refuse what it takes a moment
+        /// later. A refused password ends the client at once.
+        max_refusals: u32,
+        /// The most channels on one connection, if the broker allows as many. 2,047 by default.
+        max_channels: u16,
+        /// The largest frame, if the broker allows it. Bodies are split to fit; the properties of a
+        /// message to send must fit in one. 128 KiB by default, and at least 8 KiB.
+        frame_max: u32,
+        /// The largest properties of a received message, which RabbitMQ does not keep within the
+        /// frame size. 4 MiB by default. A delivery with more ends its consumer and stays in its
+        /// queue.
+        max_header_bytes: u32,
+        /// The largest body to send or receive. 512 MiB by default, the most that RabbitMQ can be
+        /// set to take. A larger delivery ends its consumer and stays in its queue.
+        max_message_bytes: u32,
+        /// How deep the headers of a received message may nest tables and arrays, for its
+        /// [`properties`](super::Received::properties) to be read. 100 by default. Each level takes
+        /// stack.
+        max_nesting: usize,
     }
 
     pub(super) fn validate(&self) -> Result<()> {
         let fault = if self.frame_max < MIN_FRAME_BYTES {
             "the largest frame must be at least 8192 bytes"
-        } else if self.max_channels == 0 {
-            "at least one channel must be allowed"
+        } else if self.max_channels == 0 || self.max_nesting == 0 || self.max_refusals == 0 {
+            "max_channels, max_nesting and max_refusals must be above zero"
         } else if self.connect_timeout.is_zero() || self.request_timeout.is_zero() {
             "timeouts must be above zero"
         } else if self.virtual_host.len() > 255 {

@@ -156,7 +156,7 @@ impl<'a> Message<'a> {
     ///
     /// Fails if the request has no `reply_to`.
     pub fn in_reply_to(mut self, request: &'a Received) -> Result<Self> {
-        let Properties { reply_to, correlation_id, .. } = request.properties()?;
+        let Properties { reply_to, correlation_id, .. } = request.skim()?;
         let no_address = || Error::new(ErrorKind::BadMessage, "the request has no reply_to");
         self.properties.correlation_id = correlation_id;
         Ok(self.routing_key(reply_to.ok_or_else(no_address)?))

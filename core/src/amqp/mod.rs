@@ -41,11 +41,12 @@ mod topology;
 pub use broker_error::BrokerError;
 #[cfg(feature = "client")]
 pub use client::{
-    BindingChange, Builder, Client, Consumer, Delivery, ExchangeDeletion, Producer, QueueDeletion,
-    Requester, SendBatch, Sending, Transaction,
+    BindingChange, Builder, Client, Consumer, ConsumerBuilder, Delivery, ExchangeDeletion,
+    Producer, ProducerBuilder, QueueDeletion, Requester, RequesterOptions, SendBatch, Sending,
+    Transaction,
 };
 pub use config::Config;
-pub use connection::{Connection, Incoming, Reply, Tuning};
+pub use connection::{Connection, ConnectionEvent, Reply, Tuning};
 pub use machine::{
     Answer, ClientMachine, Event, Generation, Receipt, Requeue, Settlement, Verdict,
 };

@@ -5,7 +5,9 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::wire::{ContentHeader, FRAME_OVERHEAD, MAX_NESTING, Method, Properties, Text};
+use super::options::STREAM_OFFSET;
+use super::wire::{ContentHeader, FRAME_OVERHEAD, Method, Properties, Text};
+use crate::buffer::Malformed;
 use crate::{Error, ErrorKind, Result};
 
 /// A message from the broker. Its properties are parsed only when asked for.
@@ -15,8 +17,8 @@ use crate::{Error, ErrorKind, Result};
 pub struct Received {
     /// A method frame, a header frame and, unless the body is empty, one body frame.
     frames: Bytes,
-    header_at: u32,
     body_at: u32,
+    max_nesting: u32,
 }
 
 impl Received {
@@ -33,17 +35,9 @@ impl Received {
 
     /// The properties and headers. An error concerns this message alone.
     pub fn properties(&self) -> Result<Properties<'_>> {
-        self.properties_within(MAX_NESTING)
-    }
-
-    /// As [`properties`](Self::properties), with headers that may nest `max_nesting` deep in place
-    /// of [`MAX_NESTING`]. Each level takes stack.
-    pub fn properties_within(&self, max_nesting: usize) -> Result<Properties<'_>> {
-        ContentHeader::decode(payload(&self.frames[self.header_at as usize..self.body_at as usize]))
-            .and_then(|header| Properties::decode_within(header.properties, max_nesting))
-            .map_err(|malformed| {
-                Error::from_cause(ErrorKind::BadMessage, malformed).context("unreadable properties")
-            })
+        self.encoded_properties()
+            .and_then(|bytes| Properties::decode_within(bytes, self.max_nesting as usize))
+            .map_err(unreadable)
     }
 
     /// The exchange that it was published to.
@@ -67,12 +61,12 @@ impl Received {
 
     /// Its offset, if it comes from a stream queue.
     pub fn stream_offset(&self) -> Option<u64> {
-        self.properties().ok()?.headers?.get("x-stream-offset")?.as_i64()?.try_into().ok()
+        self.skim().ok()?.header(STREAM_OFFSET)?.as_i64()?.try_into().ok()
     }
 
     /// The method that brought it: `BasicDeliver`, `BasicGetOk` or `BasicReturn`.
     pub fn method(&self) -> Method<'_> {
-        Method::decode(payload(&self.frames[..self.header_at as usize]))
+        Method::decode(payload(&self.frames[..frame_end(&self.frames, 0)]))
             .expect("the method was decoded when it arrived")
     }
 
@@ -82,15 +76,25 @@ impl Received {
         Self { frames: Bytes::copy_from_slice(&self.frames), ..self }
     }
 
+    /// The properties, for the client's own use, which no other header may get in the way of.
+    pub(super) fn skim(&self) -> Result<Properties<'_>> {
+        self.encoded_properties().and_then(Properties::skim).map_err(unreadable)
+    }
+
     /// Takes the first message off `frames`, which have been checked.
     #[inline]
-    pub(super) fn split_from(frames: &mut Bytes) -> Self {
+    pub(super) fn split_from(frames: &mut Bytes, max_nesting: u32) -> Self {
         let header_at = frame_end(frames, 0);
         let body_at = frame_end(frames, header_at);
         let header = ContentHeader::decode(payload(&frames[header_at..body_at]));
         let has_body = header.is_ok_and(|header| header.body_size > 0);
         let end = if has_body { frame_end(frames, body_at) } else { body_at };
-        Self { frames: frames.split_to(end), header_at: header_at as u32, body_at: body_at as u32 }
+        Self { frames: frames.split_to(end), body_at: body_at as u32, max_nesting }
+    }
+
+    fn encoded_properties(&self) -> Result<&[u8], Malformed> {
+        let header = &self.frames[frame_end(&self.frames, 0)..self.body_at as usize];
+        ContentHeader::decode(payload(header)).map(|header| header.properties)
     }
 
     fn route(&self) -> (Text<'_>, Text<'_>) {
@@ -118,11 +122,17 @@ pub struct Batch {
     tags: Range<u64>,
     /// The size of the last delivery.
     last_bytes: usize,
+    max_nesting: u32,
 }
 
 impl Batch {
-    pub(super) fn new(frames: Bytes, tags: Range<u64>, last_bytes: usize) -> Self {
-        Self { frames, tags, last_bytes }
+    pub(super) fn new(
+        frames: Bytes,
+        tags: Range<u64>,
+        last_bytes: usize,
+        max_nesting: u32,
+    ) -> Self {
+        Self { frames, tags, last_bytes, max_nesting }
     }
 
     /// The delivery tags that are left.
@@ -137,7 +147,8 @@ impl Batch {
 
     /// The last delivery of a batch that nothing has been taken from.
     pub(super) fn newest(&self) -> Received {
-        Received::split_from(&mut self.frames.slice(self.frames.len() - self.last_bytes..))
+        let mut frames = self.frames.slice(self.frames.len() - self.last_bytes..);
+        Received::split_from(&mut frames, self.max_nesting)
     }
 }
 
@@ -146,7 +157,7 @@ impl Iterator for Batch {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        Some((self.tags.next()?, Received::split_from(&mut self.frames)))
+        Some((self.tags.next()?, Received::split_from(&mut self.frames, self.max_nesting)))
     }
 }
 
@@ -154,6 +165,10 @@ impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batch").field("tags", &self.tags).field("size", &self.size()).finish()
     }
+}
+
+fn unreadable(cause: Malformed) -> Error {
+    Error::from_cause(ErrorKind::BadMessage, cause).context("unreadable properties")
 }
 
 #[inline]

@@ -146,7 +146,10 @@ impl Drop for Consumer {
     }
 }
 
-impl Builder<ConsumerOptions> {
+/// The settings of a consumer. Await it to start consuming.
+pub type ConsumerBuilder = Builder<ConsumerOptions>;
+
+impl ConsumerBuilder {
     /// The most deliveries that may be unsettled. 256 by default; 1 shares slow work out fairly,
     /// and 0 is no limit.
     pub fn prefetch(self, prefetch: u16) -> Self {
@@ -207,7 +210,7 @@ impl Builder<ConsumerOptions> {
     }
 }
 
-impl IntoFuture for Builder<ConsumerOptions> {
+impl IntoFuture for ConsumerBuilder {
     type Output = Result<Consumer>;
     type IntoFuture = Operation<Consumer>;
 

@@ -10,12 +10,12 @@ mod transaction;
 
 use std::sync::Arc;
 
-pub use self::consumer::Consumer;
+pub use self::consumer::{Consumer, ConsumerBuilder};
 pub use self::declare::{BindingChange, ExchangeDeletion, QueueDeletion};
 use self::delivery::Channel;
 pub use self::delivery::Delivery;
-pub use self::producer::{Producer, SendBatch, Sending};
-pub use self::requester::Requester;
+pub use self::producer::{Producer, ProducerBuilder, SendBatch, Sending};
+pub use self::requester::{Requester, RequesterOptions};
 use self::router::{Asked, Handle, Router};
 pub use self::transaction::Transaction;
 use super::{Answer, ClientMachine, Config, ConsumerOptions, ProducerOptions, Target};
@@ -79,12 +79,12 @@ impl Connect for Config {
 
 impl Client {
     /// Opens a producer: for a queue, given its name, or for any other [`Target`].
-    pub fn producer(&self, target: impl Into<Target>) -> Builder<ProducerOptions> {
+    pub fn producer(&self, target: impl Into<Target>) -> ProducerBuilder {
         self.build(ProducerOptions::new(target))
     }
 
     /// Starts to consume `queue`.
-    pub fn consumer(&self, queue: impl Into<String>) -> Builder<ConsumerOptions> {
+    pub fn consumer(&self, queue: impl Into<String>) -> ConsumerBuilder {
         self.build(ConsumerOptions::new(queue))
     }
 

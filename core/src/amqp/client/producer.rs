@@ -89,7 +89,10 @@ impl Outgoing for Message<'_> {
     }
 }
 
-impl Builder<ProducerOptions> {
+/// The settings of a producer. Await it to open the producer.
+pub type ProducerBuilder = Builder<ProducerOptions>;
+
+impl ProducerBuilder {
     /// The bounds on its unconfirmed messages.
     pub fn limits(self, limits: SendLimits) -> Self {
         self.set(|options| options.limits = limits)
@@ -112,7 +115,7 @@ impl Builder<ProducerOptions> {
     }
 }
 
-impl IntoFuture for Builder<ProducerOptions> {
+impl IntoFuture for ProducerBuilder {
     type Output = Result<Producer>;
     type IntoFuture = Operation<Producer>;
 

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Client;
 use super::router::{Asked, Handle};
+use super::{Builder, Client};
 use crate::amqp::{Answer, Message, ProducerOptions, Received, Target};
 use crate::machine::ProducerId;
-use crate::{Operation, Result};
+use crate::{Operation, Result, SendLimits};
 
 /// Sends requests and waits for their replies, over direct reply-to. Clones share its channel, and
-/// any number of requests may wait at once.
+/// many requests may wait at once.
 ///
 /// A request is never sent twice. If the connection is lost, those on their way fail.
 ///
@@ -41,10 +41,31 @@ struct CloseOnDrop {
     id: ProducerId,
 }
 
+/// The settings of a requester.
+#[derive(Debug, Clone)]
+pub struct RequesterOptions(ProducerOptions);
+
 impl Client {
     /// Opens a requester: for a queue, given its name, or for any other [`Target`].
-    pub fn requester(&self, target: impl Into<Target>) -> Operation<Requester> {
-        let (handle, options) = (self.handle.clone(), ProducerOptions::requester(target));
+    pub fn requester(&self, target: impl Into<Target>) -> Builder<RequesterOptions> {
+        self.build(RequesterOptions(ProducerOptions::requester(target)))
+    }
+}
+
+impl Builder<RequesterOptions> {
+    /// The bounds on requests that the broker has not confirmed. `max_messages` also bounds those
+    /// that wait for a reply. Past them a request fails at once, as `Unavailable`.
+    pub fn limits(self, limits: SendLimits) -> Self {
+        self.set(|options| options.0.limits = limits)
+    }
+}
+
+impl IntoFuture for Builder<RequesterOptions> {
+    type Output = Result<Requester>;
+    type IntoFuture = Operation<Requester>;
+
+    fn into_future(self) -> Operation<Requester> {
+        let (handle, RequesterOptions(options)) = (self.client.handle, self.settings);
         Operation::new(async move {
             let (id, opened) =
                 Asked::with(&handle, |core, now| core.machine.open_producer(now, options))?;

@@ -16,6 +16,7 @@ pub(super) struct Limits {
     pub(super) frame_bytes: u32,
     pub(super) header_bytes: u32,
     pub(super) body_bytes: u32,
+    pub(super) nesting: u32,
 }
 
 impl Limits {
@@ -53,7 +54,12 @@ pub(super) fn take_deliveries(bytes: &mut BytesMut, channel: u16, limits: &Limit
     };
     match end {
         0 => stop,
-        _ => Front::Deliveries(Batch::new(bytes.split_to(end).freeze(), tags, last_bytes)),
+        _ => Front::Deliveries(Batch::new(
+            bytes.split_to(end).freeze(),
+            tags,
+            last_bytes,
+            limits.nesting,
+        )),
     }
 }
 

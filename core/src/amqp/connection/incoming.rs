@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant explains its fields")]
-pub enum Incoming {
+pub enum ConnectionEvent {
     /// The handshake is done.
     Opened,
     /// The close that this side began is done.
@@ -70,7 +70,7 @@ impl Connection {
     /// Takes frames off `bytes` until one means something. Call it until it gives `None`.
     ///
     /// An error ends the connection: transmit once more, to answer a close, and drop the socket.
-    pub fn receive(&mut self, now: Time, bytes: &mut BytesMut) -> Result<Option<Incoming>> {
+    pub fn receive(&mut self, now: Time, bytes: &mut BytesMut) -> Result<Option<ConnectionEvent>> {
         self.heartbeat.note_read(now);
         self.take_frames(now, bytes).map_err(|error| {
             let error = self.explain(error);
@@ -79,23 +79,29 @@ impl Connection {
         })
     }
 
-    fn take_frames(&mut self, now: Time, bytes: &mut BytesMut) -> Result<Option<Incoming>> {
+    #[inline]
+    fn limits(&self) -> Limits {
+        Limits {
+            frame_bytes: self.tuning.frame_max,
+            header_bytes: self.config.max_header_bytes,
+            body_bytes: self.config.max_message_bytes,
+            nesting: self.config.max_nesting.try_into().unwrap_or(u32::MAX),
+        }
+    }
+
+    fn take_frames(&mut self, now: Time, bytes: &mut BytesMut) -> Result<Option<ConnectionEvent>> {
         if matches!(self.phase, Phase::Handshake(Stage::Start, _)) {
             check_greeting(bytes)?;
         }
         while self.phase != Phase::Closed {
-            let limits = Limits {
-                frame_bytes: self.tuning.frame_max,
-                header_bytes: self.config.max_header_bytes,
-                body_bytes: self.config.max_message_bytes,
-            };
+            let limits = self.limits();
             let Some(frame) = limits.peek(bytes)? else { break };
             let (Frame { kind, channel, .. }, size) = (frame, frame.size());
             let state = self.channels.get(&channel).filter(|_| channel != 0 && self.is_open());
             if let Some(Channel::Open(OpenChannel { assembly: None, .. })) = state {
                 match take_deliveries(bytes, channel, &limits) {
                     Front::Deliveries(batch) => {
-                        return Ok(Some(Incoming::Deliveries { channel, batch }));
+                        return Ok(Some(ConnectionEvent::Deliveries { channel, batch }));
                     }
                     Front::Partial => break,
                     Front::Other => {}
@@ -122,7 +128,7 @@ impl Connection {
         now: Time,
         frame: Frame<'_>,
         whole: &Bytes,
-    ) -> Result<Option<Incoming>> {
+    ) -> Result<Option<ConnectionEvent>> {
         Ok(match (Method::decode(frame.payload)?, self.phase) {
             (Method::ConnectionClose { code, text, class, method }, phase) => {
                 self.write_small(0, &Method::ConnectionCloseOk);
@@ -133,18 +139,18 @@ impl Connection {
             }
             (Method::ConnectionCloseOk, Phase::Closing(_)) => {
                 self.phase = Phase::Closed;
-                Some(Incoming::Closed)
+                Some(ConnectionEvent::Closed)
             }
             (_, Phase::Closing(_)) => None,
             (method, Phase::Handshake(stage, deadline)) => {
                 let next = self.shake_hands(now, stage, method)?;
                 self.phase = next.map_or(Phase::Open, |stage| Phase::Handshake(stage, deadline));
-                next.is_none().then_some(Incoming::Opened)
+                next.is_none().then_some(ConnectionEvent::Opened)
             }
             (Method::ConnectionBlocked { reason }, _) => {
-                Some(Incoming::Blocked(reason.to_string()))
+                Some(ConnectionEvent::Blocked(reason.to_string()))
             }
-            (Method::ConnectionUnblocked, _) => Some(Incoming::Unblocked),
+            (Method::ConnectionUnblocked, _) => Some(ConnectionEvent::Unblocked),
             (method, _) => Some(self.on_reply(
                 0,
                 method.id(),
@@ -183,7 +189,11 @@ impl Connection {
         }
     }
 
-    fn on_channel_frame(&mut self, frame: Frame<'_>, whole: &Bytes) -> Result<Option<Incoming>> {
+    fn on_channel_frame(
+        &mut self,
+        frame: Frame<'_>,
+        whole: &Bytes,
+    ) -> Result<Option<ConnectionEvent>> {
         let channel = frame.channel;
         let method = (frame.kind == FrameKind::Method).then(|| Method::decode(frame.payload));
         let answer = || Answer::Payload(whole.slice_ref(frame.payload));
@@ -193,12 +203,12 @@ impl Connection {
         Ok(Some(match (state, method.transpose()?) {
             (state @ Channel::Opening, Some(Method::ChannelOpenOk)) => {
                 *state = Channel::Open(OpenChannel::default());
-                Incoming::Reply { channel, reply: Reply(answer()) }
+                ConnectionEvent::Reply { channel, reply: Reply(answer()) }
             }
             (Channel::Closing { cause, .. }, Some(Method::ChannelCloseOk)) => {
                 let cause = cause.take();
                 self.channels.remove(&channel);
-                Incoming::ChannelClosed { channel, cause }
+                ConnectionEvent::ChannelClosed { channel, cause }
             }
             (Channel::Closing { has_answered, .. }, Some(Method::ChannelClose { .. })) => {
                 if !std::mem::replace(has_answered, true) {
@@ -211,7 +221,7 @@ impl Connection {
                 self.write_small(channel, &Method::ChannelCloseOk);
                 self.channels.remove(&channel);
                 let cause = BrokerError::new(code, &text, MethodId(class, method)).into();
-                Incoming::ChannelClosed { channel, cause: Some(cause) }
+                ConnectionEvent::ChannelClosed { channel, cause: Some(cause) }
             }
             (Channel::Open(OpenChannel { assembly: slot @ Some(_), .. }), _) => {
                 let assembly = slot.as_mut().expect("the pattern says so");
@@ -230,19 +240,19 @@ impl Connection {
                     return Ok(None);
                 }
                 Method::BasicAck { delivery_tag: number, multiple } => {
-                    Incoming::Confirm { channel, number, multiple, is_ack: true }
+                    ConnectionEvent::Confirm { channel, number, multiple, is_ack: true }
                 }
                 Method::BasicNack { delivery_tag: number, multiple, .. } => {
-                    Incoming::Confirm { channel, number, multiple, is_ack: false }
+                    ConnectionEvent::Confirm { channel, number, multiple, is_ack: false }
                 }
                 // It is never answered: RabbitMQ 4.2 would close the connection.
                 Method::BasicCancel { consumer_tag, .. } => {
-                    Incoming::Cancelled { channel, consumer_tag: consumer_tag.to_string() }
+                    ConnectionEvent::Cancelled { channel, consumer_tag: consumer_tag.to_string() }
                 }
                 Method::ChannelFlow { active } => {
                     open.is_held = !active;
                     self.write_small(channel, &Method::ChannelFlowOk { active });
-                    Incoming::Flow { channel, active }
+                    ConnectionEvent::Flow { channel, active }
                 }
                 _ => self.on_reply(channel, method.id(), answer())?,
             },
@@ -258,8 +268,9 @@ impl Connection {
         }
     }
 
-    fn on_message(&mut self, channel: u16, frames: Bytes) -> Result<Incoming> {
-        let message = Received::split_from(&mut frames.clone());
+    fn on_message(&mut self, channel: u16, frames: Bytes) -> Result<ConnectionEvent> {
+        let nesting = self.limits().nesting;
+        let message = Received::split_from(&mut frames.clone(), nesting);
         let id = message.method().id();
         let delivery_tag = match message.method() {
             Method::BasicDeliver { delivery_tag: tag @ ..=LAST_TAG, .. } => Some(tag),
@@ -268,17 +279,18 @@ impl Connection {
         };
         let size = frames.len();
         Ok(match delivery_tag {
-            Some(tag) => {
-                Incoming::Deliveries { channel, batch: Batch::new(frames, tag..tag + 1, size) }
-            }
-            None => Incoming::Returned { channel, message },
+            Some(tag) => ConnectionEvent::Deliveries {
+                channel,
+                batch: Batch::new(frames, tag..tag + 1, size, nesting),
+            },
+            None => ConnectionEvent::Returned { channel, message },
         })
     }
 
-    fn on_reply(&mut self, channel: u16, id: MethodId, answer: Answer) -> Result<Incoming> {
+    fn on_reply(&mut self, channel: u16, id: MethodId, answer: Answer) -> Result<ConnectionEvent> {
         match self.usable(channel)?.asked.take() {
             Some(asked) if asked.is_answered_by(id) => {
-                Ok(Incoming::Reply { channel, reply: Reply(answer) })
+                Ok(ConnectionEvent::Reply { channel, reply: Reply(answer) })
             }
             _ => Err(unexpected(id)),
         }

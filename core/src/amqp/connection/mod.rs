@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use self::content::Assembly;
 use self::handshake::Stage;
 pub use self::handshake::Tuning;
-pub use self::incoming::{Incoming, Reply};
+pub use self::incoming::{ConnectionEvent, Reply};
 use super::message::{Framing, check_size};
 use super::wire::{HEARTBEAT, Method, MethodId, PROTOCOL_HEADER, Table};
 use super::{Config, Message, Target};
@@ -27,22 +27,22 @@ const NORMAL_CLOSE: u16 = 200;
 ///
 /// ```no_run
 /// # use std::io::{Read, Write};
-/// # use tickmq_core::amqp::{Config, Connection, Incoming, wire::Method};
+/// # use tickmq_core::amqp::{Config, Connection, ConnectionEvent, wire::Method};
 /// # use tickmq_core::{buffer::WriteQueue, bytes::{Buf, BytesMut}, time::Time};
 /// # fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let (now, mut socket) = (Time::ZERO, std::net::TcpStream::connect("localhost:5672")?);
-/// let mut connection = Connection::new(Config::from_url("amqp://localhost")?, now)?;
+/// let mut connection = Connection::new(&Config::from_url("amqp://localhost")?, now)?;
 /// let (mut read, mut out, mut chunk) = (BytesMut::new(), WriteQueue::default(), [0; 4096]);
 /// loop {
 ///     connection.transmit(now, &mut out);
 ///     socket.write_all(&out.copy_to_bytes(out.len()))?;
 ///     let count = socket.read(&mut chunk)?;
 ///     read.extend_from_slice(&chunk[..count]);
-///     while let Some(incoming) = connection.receive(now, &mut read)? {
-///         match incoming {
-///             Incoming::Opened => connection.send(1, &Method::ChannelOpen)?,
-///             Incoming::Reply { .. } => connection.close(now),
-///             Incoming::Closed => return Ok(()),
+///     while let Some(event) = connection.receive(now, &mut read)? {
+///         match event {
+///             ConnectionEvent::Opened => connection.send(1, &Method::ChannelOpen)?,
+///             ConnectionEvent::Reply { .. } => connection.close(now),
+///             ConnectionEvent::Closed => return Ok(()),
 ///             _ => {}
 ///         }
 ///     }
@@ -97,19 +97,19 @@ impl std::fmt::Debug for Scratch {
 
 impl Connection {
     /// Starts the handshake over a socket that is open, or about to be.
-    pub fn new(config: Config, now: Time) -> Result<Self> {
+    pub fn new(config: &Config, now: Time) -> Result<Self> {
         config.validate()?;
         let mut out = WriteQueue::default();
         out.put_slice(PROTOCOL_HEADER);
         Ok(Self {
             phase: Phase::Handshake(Stage::Start, now + config.connect_timeout),
-            tuning: Tuning::wanted(&config),
+            tuning: Tuning::wanted(config),
             server_properties: Table::new(),
             heartbeat: Heartbeat::new(std::time::Duration::ZERO, now),
             channels: BTreeMap::from([(0, Channel::Open(OpenChannel::default()))]),
             out,
             scratch: Scratch::default(),
-            config,
+            config: config.clone(),
         })
     }
 
@@ -208,8 +208,8 @@ impl Connection {
     }
 
     /// Stops or restarts the watch for a silent broker, while the socket is left unread.
-    pub fn set_listening(&mut self, now: Time, listening: bool) {
-        self.heartbeat.set_listening(now, listening);
+    pub fn set_listening(&mut self, now: Time, is_listening: bool) {
+        self.heartbeat.set_listening(now, is_listening);
     }
 
     /// When to call [`Connection::tick`].

@@ -36,7 +36,7 @@ impl ClientMachine {
         }
         let mut message = message.reply_to(DIRECT_REPLY_TO).correlation_id(ticket.0.to_string());
         if !has_room || self.publish(id, &mut message)?.is_none() {
-            let message = "too many requests are waiting already";
+            let message = "the requester is at its limits: too many requests are waiting already";
             return Err(Error::new(ErrorKind::Unavailable, message).with_fate(Fate::NotSent));
         }
         let request = self.expect_within(now, timeout, Pending::Reply(id, ticket));
@@ -47,7 +47,7 @@ impl ClientMachine {
     pub(super) fn on_replies(&mut self, now: Time, id: ProducerId, batch: Batch) {
         for (_, reply) in batch {
             self.statistics.delivered += 1;
-            let correlation_id = reply.properties().ok().and_then(|p| p.correlation_id);
+            let correlation_id = reply.skim().ok().and_then(|p| p.correlation_id);
             let ticket = correlation_id.and_then(|id| id.as_str()?.parse().ok()).map(Ticket);
             let request = ticket.and_then(|t| self.producers.get_mut(&id)?.calls.remove(&t));
             self.answer(request, Ok(Answer::Reply(reply)));

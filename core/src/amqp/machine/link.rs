@@ -6,14 +6,13 @@ use bytes::BytesMut;
 
 use super::channel::{Lane, Owner};
 use super::{Answer, ClientMachine, Life, Timer};
-use crate::amqp::{BrokerError, Connection, Incoming};
+use crate::amqp::{BrokerError, Config, Connection, ConnectionEvent};
 use crate::buffer::WriteQueue;
 use crate::machine::{Action, ConnId, Layer, Machine};
 use crate::time::Time;
 use crate::{Endpoint, Error, ErrorKind, State, Subject};
 
-/// A broker that is starting or stopping can refuse a login that it takes a moment later.
-const MAX_REFUSALS: u32 = 5;
+/// How long the answer to a broker's close may wait for the socket.
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a connection is for. Only the first is opened before it is needed.
@@ -115,7 +114,7 @@ impl ClientMachine {
         let mut config = self.config.clone();
         let suffix = ["", " (publishing)", " (aside)", " (no-ack)"][side as usize];
         config.connection_name = config.connection_name.map(|name| name + suffix);
-        match Connection::new(config, now) {
+        match Connection::new(&config, now) {
             Ok(connection) => {
                 self.timers.set(Timer::Link(side), connection.deadline());
                 let conn = self.output.connect(self.endpoint(side));
@@ -217,7 +216,7 @@ impl ClientMachine {
             && let Some(connection) = self.link(side).connection()
         {
             match connection.receive(now, bytes) {
-                Ok(Some(incoming)) => self.on_incoming(now, side, incoming),
+                Ok(Some(event)) => self.on_connection_event(now, side, event),
                 Ok(None) => return self.flush(side),
                 Err(error) => self.lose_link(now, side, error),
             }
@@ -225,45 +224,45 @@ impl ClientMachine {
         bytes.clear();
     }
 
-    fn on_incoming(&mut self, now: Time, side: Side, incoming: Incoming) {
+    fn on_connection_event(&mut self, now: Time, side: Side, event: ConnectionEvent) {
         let lane = |number| Lane { side, number };
-        match incoming {
-            Incoming::Opened => self.on_opened(now, side),
-            Incoming::Closed => self.drop_link(side),
-            Incoming::Blocked(reason) => {
+        match event {
+            ConnectionEvent::Opened => self.on_opened(now, side),
+            ConnectionEvent::Closed => self.drop_link(side),
+            ConnectionEvent::Blocked(reason) => {
                 let message = format!("the broker takes no messages: {reason}");
                 self.link(side).trouble = Some(Error::new(ErrorKind::Unavailable, message));
                 self.announce(Subject::Connection, State::Blocked(reason));
             }
-            Incoming::Unblocked => {
+            ConnectionEvent::Unblocked => {
                 self.link(side).trouble = None;
                 self.announce(Subject::Connection, State::Connected(self.endpoint(side)));
             }
-            Incoming::Reply { channel, reply } => self.on_reply(now, lane(channel), reply),
-            Incoming::ChannelClosed { channel, cause } => {
+            ConnectionEvent::Reply { channel, reply } => self.on_reply(now, lane(channel), reply),
+            ConnectionEvent::ChannelClosed { channel, cause } => {
                 self.on_channel_closed(now, lane(channel), cause);
             }
-            Incoming::Deliveries { channel, batch } => match self.owner(lane(channel)) {
+            ConnectionEvent::Deliveries { channel, batch } => match self.owner(lane(channel)) {
                 Owner::Consumer(consumer) => self.on_deliveries(now, consumer, batch),
                 Owner::Producer(producer) => self.on_replies(now, producer, batch),
                 Owner::Control | Owner::Retired => {}
             },
-            Incoming::Returned { channel, message } => match self.owner(lane(channel)) {
+            ConnectionEvent::Returned { channel, message } => match self.owner(lane(channel)) {
                 Owner::Producer(producer) => self.on_returned(producer, message),
                 Owner::Consumer(consumer) => self.on_returned_in_commit(consumer, &message),
                 Owner::Control | Owner::Retired => {}
             },
-            Incoming::Confirm { channel, number, multiple, is_ack } => {
+            ConnectionEvent::Confirm { channel, number, multiple, is_ack } => {
                 if let Owner::Producer(producer) = self.owner(lane(channel)) {
                     self.on_confirm(now, producer, number, multiple, is_ack);
                 }
             }
-            Incoming::Flow { channel, .. } => {
+            ConnectionEvent::Flow { channel, .. } => {
                 if let Owner::Producer(producer) = self.owner(lane(channel)) {
                     self.continue_producer(now, producer);
                 }
             }
-            Incoming::Cancelled { channel, .. } => {
+            ConnectionEvent::Cancelled { channel, .. } => {
                 let message = "the broker cancelled the consumer: its queue was deleted or lost";
                 self.restart_channel(
                     now,
@@ -336,7 +335,8 @@ impl ClientMachine {
 
     fn recover_link(&mut self, now: Time, side: Side, cause: Error) {
         let cause = cause.at(&self.endpoint(side));
-        let (endpoints, recovery) = (self.config.endpoints.len(), self.config.recovery);
+        let Config { recovery, max_refusals, .. } = self.config;
+        let endpoints = self.config.endpoints.len();
         let link = self.link(side);
         let was_open = link.has_opened && link.failures == 0;
         link.failures += 1;
@@ -350,7 +350,7 @@ impl ClientMachine {
             || match (link.has_opened, side) {
                 (false, Side::Main) => !is_mid_round,
                 (false, _) => !is_mid_round && (link.refusals > 0 || !recovery),
-                (true, _) => link.refusals >= MAX_REFUSALS || !recovery && side.is_central(),
+                (true, _) => link.refusals >= max_refusals || !recovery && side.is_central(),
             };
         let is_essential = side == Side::Main || side == Side::Publishing && link.has_opened;
         if is_hopeless && is_essential {

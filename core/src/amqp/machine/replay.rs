@@ -18,7 +18,6 @@ use crate::{Error, ErrorKind, State, Subject};
 const CONTROL: Lane = Lane { side: Side::Main, number: 1 };
 /// The broker takes up to three heartbeat intervals to drop a dead connection.
 const PATIENT_HEARTBEATS: u32 = 4;
-const MIN_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(super) struct Replay {
@@ -117,7 +116,8 @@ impl ClientMachine {
     pub(super) fn be_patient(&mut self, now: Time) {
         let connection = self.link(Side::Main).connection();
         let heartbeat = connection.map_or(Duration::ZERO, |it| it.tuning().heartbeat);
-        self.replay.patient_until = now + MIN_PATIENCE.max(heartbeat * PATIENT_HEARTBEATS);
+        self.replay.patient_until =
+            now + self.config.restore_timeout.max(heartbeat * PATIENT_HEARTBEATS);
     }
 
     /// The main connection has opened.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{MAX_NESTING, Table, Text};
+use super::{DEFAULT_MAX_NESTING, Table, Text};
 use crate::buffer::{Malformed, Reader};
 use crate::{Error, Result};
 
@@ -31,17 +31,18 @@ pub(super) struct Decoder<'a> {
     reader: Reader<'a>,
     /// The unread bits of the last octet, and how many bytes followed it.
     bits: Option<(u8, usize)>,
-    max_nesting: usize,
+    /// With `None`, nothing inside a table is checked.
+    max_nesting: Option<usize>,
 }
 
 impl<'a> Decoder<'a> {
     #[inline]
     pub(super) fn new(bytes: &'a [u8]) -> Self {
-        Self::within(bytes, MAX_NESTING)
+        Self::within(bytes, Some(DEFAULT_MAX_NESTING))
     }
 
     #[inline]
-    pub(super) fn within(bytes: &'a [u8], max_nesting: usize) -> Self {
+    pub(super) fn within(bytes: &'a [u8], max_nesting: Option<usize>) -> Self {
         Self { reader: Reader::new(bytes), bits: None, max_nesting }
     }
 
@@ -155,7 +156,9 @@ impl<'a> Field<'a> for Hidden<'a> {
 
 impl<'a> Field<'a> for Table<'a> {
     fn read(from: &mut Decoder<'a>) -> Result<Self, Malformed> {
-        Table::decode_within(from.field()?, from.max_nesting)
+        let bytes = from.field()?;
+        from.max_nesting
+            .map_or(Ok(Table::unchecked(bytes)), |most| Table::decode_within(bytes, most))
     }
 
     fn write(&self, to: &mut Encoder<'_>) -> Result<(), Unfit> {

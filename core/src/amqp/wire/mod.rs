@@ -24,6 +24,6 @@ pub use field::Hidden;
 pub use frame::{FRAME_OVERHEAD, Frame, FrameKind, HEARTBEAT, PROTOCOL_HEADER, write_body};
 pub use method::{Method, MethodId};
 pub use properties::{ContentHeader, Properties};
-pub use table::{Array, MAX_NESTING, Table};
+pub use table::{Array, DEFAULT_MAX_NESTING, Table};
 pub use text::Text;
 pub use value::Value;

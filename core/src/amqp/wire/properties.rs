@@ -1,7 +1,7 @@
 //! The content header: a body's size, and the 14 properties of a message.
 
 use super::field::{Decoder, Encoder};
-use super::{Frame, FrameKind, MAX_NESTING, Table, Text, Value};
+use super::{DEFAULT_MAX_NESTING, Frame, FrameKind, Table, Text, Value};
 use crate::Result;
 use crate::buffer::{Malformed, Reader};
 
@@ -40,12 +40,20 @@ macro_rules! properties {
         impl<'a> Properties<'a> {
             /// Reads the flags and the properties that they announce.
             pub fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
-                Self::decode_within(bytes, MAX_NESTING)
+                Self::decode_within(bytes, DEFAULT_MAX_NESTING)
             }
 
             /// As [`decode`](Self::decode), with headers that may nest `max_nesting` deep.
             pub fn decode_within(bytes: &'a [u8], max_nesting: usize) -> Result<Self, Malformed> {
-                let mut from = Decoder::within(bytes, max_nesting);
+                Self::read(Decoder::within(bytes, Some(max_nesting)))
+            }
+
+            /// Leaves the headers unchecked. Only those at the top level may be looked at.
+            pub(in crate::amqp) fn skim(bytes: &'a [u8]) -> Result<Self, Malformed> {
+                Self::read(Decoder::within(bytes, None))
+            }
+
+            fn read(mut from: Decoder<'a>) -> Result<Self, Malformed> {
                 let flags: u16 = from.field()?;
                 if flags & !(0 $(| $flag)*) != 0 {
                     return Err(Malformed("a property is unknown"));

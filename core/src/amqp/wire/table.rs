@@ -8,7 +8,7 @@ use super::{Text, Value};
 use crate::buffer::{Malformed, Reader};
 
 /// How deep a received table may nest tables and arrays, unless the reader says otherwise.
-pub const MAX_NESTING: usize = 100;
+pub const DEFAULT_MAX_NESTING: usize = 100;
 
 /// Named values: a message's headers, or the arguments of a queue, binding or consumer.
 ///
@@ -101,7 +101,7 @@ impl<'a> Table<'a> {
 
     /// Checks `bytes`, a table's entries without their length, and borrows them.
     pub fn decode(bytes: &'a [u8]) -> Result<Self, Malformed> {
-        Self::decode_within(bytes, MAX_NESTING)
+        Self::decode_within(bytes, DEFAULT_MAX_NESTING)
     }
 
     pub(super) fn decode_within(bytes: &'a [u8], max_nesting: usize) -> Result<Self, Malformed> {
@@ -160,7 +160,8 @@ fn read_entry<'a>(reader: &mut Reader<'a>) -> Result<(&'a [u8], Value<'a>), Malf
 }
 
 fn check(bytes: &[u8], has_names: bool, levels: usize) -> Result<(), Malformed> {
-    let levels = levels.checked_sub(1).ok_or(Malformed("field tables are nested too deeply"))?;
+    let levels =
+        levels.checked_sub(1).ok_or(Malformed("field tables nest deeper than max_nesting"))?;
     let mut reader = Reader::new(bytes);
     while !reader.is_empty() {
         if has_names {

@@ -108,7 +108,7 @@ impl Socket {
         stream.set_nodelay(true)?;
         let config = Config::new(Endpoint::new(HOST, 0)).heartbeat(Duration::ZERO);
         let (mut connection, mut buffer) =
-            (Connection::new(config, Time::ZERO)?, vec![0; 512 << 10]);
+            (Connection::new(&config, Time::ZERO)?, vec![0; 512 << 10]);
         let (mut input, mut out) = (BytesMut::new(), WriteQueue::default());
         for step in [None, Some(&Method::ChannelOpen), Some(setup)] {
             step.map(|method| connection.send(1, method)).transpose()?;

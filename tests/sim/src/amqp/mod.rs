@@ -29,6 +29,9 @@ use crate::model::{self, Breach, Direction, Listener, Model, Peer};
 
 type Host = model::Host<Timer>;
 
+/// RabbitMQ has no such limit. This one guards the stack.
+const MAX_NESTING: usize = 1000;
+
 /// A cluster of RabbitMQ nodes. A classic queue lives on the node that declared it.
 ///
 /// ```

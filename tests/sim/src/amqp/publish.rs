@@ -98,7 +98,7 @@ impl Cluster {
         match (frame.kind, slot.as_mut()) {
             (FrameKind::Header, Some(Incoming { size: size @ None, message, .. })) => {
                 let header = ContentHeader::decode(frame.payload)?;
-                Properties::decode(header.properties)?;
+                Properties::decode_within(header.properties, super::MAX_NESTING)?;
                 (*size, message.properties) =
                     (Some(header.body_size), Bytes::copy_from_slice(header.properties));
             }

@@ -59,7 +59,8 @@ pub(super) struct Message {
 
 impl Message {
     pub(super) fn properties(&self) -> Properties<'_> {
-        Properties::decode(&self.properties).expect("they were checked on arrival")
+        Properties::decode_within(&self.properties, super::MAX_NESTING)
+            .expect("they were checked on arrival")
     }
 
     pub(super) fn is_persistent(&self) -> bool {

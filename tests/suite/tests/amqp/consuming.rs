@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tickmq_core::ErrorKind::*;
-use tickmq_core::amqp::{Offset, Requeue, Settlement};
+use tickmq_core::amqp::{Message, Offset, Requeue, Settlement, Table};
 use tickmq_suite::{Flow, Outcome, Runtime, scenarios, unique};
 
 use crate::brokers::Broker;
@@ -21,6 +21,7 @@ scenarios!([model, rabbitmq]:
     a_deleted_queue_is_reported_to_its_consumer_and_its_producer,
     a_delivery_over_the_limit_ends_its_consumer_and_is_kept,
     an_overfull_consumer_pauses_reading_and_catches_up,
+    headers_nest_as_deep_as_configured_and_hide_no_offset,
 );
 scenarios!([model, rabbitmq] on [blocking]:
     bytes_that_come_one_at_a_time_mean_the_same,
@@ -244,4 +245,22 @@ async fn a_slow_handler_costs_no_heartbeat(rt: Runtime, broker: Broker) -> Outco
     std::thread::sleep(Duration::from_secs(10));
     assert_eq!((delivery.ack(), client.statistics().recoveries), (Settlement::Accepted, 0));
     Ok(client.close().await?)
+}
+
+async fn headers_nest_as_deep_as_configured_and_hide_no_offset(
+    rt: Runtime,
+    broker: Broker,
+) -> Outcome {
+    let (usual, roomy) =
+        (broker.connect(rt).await?, rt.connect(broker.config().max_nesting(121)).await?);
+    let stream = usual.declare_queue(unique("stream")).stream().await?.name;
+    let deep = (1..120).fold(Table::new(), |inner, _| Table::new().with("k", inner));
+    usual.producer(&stream).await?.send(Message::new("deep").header("x-deep", deep)).await?.await?;
+
+    let refused = next(&mut usual.consumer(&stream).start(Offset::First).await?).await?;
+    fails(refused.properties(), BadMessage, "max_nesting");
+    assert_eq!(refused.stream_offset(), Some(0));
+    let taken = next(&mut roomy.consumer(&stream).start(Offset::First).await?).await?;
+    assert!(taken.detach().properties()?.header("x-deep").is_some());
+    Ok(())
 }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use tickmq_core::ErrorKind::*;
-use tickmq_core::Fate;
 use tickmq_core::amqp::{Message, Settlement, Target};
+use tickmq_core::{Fate, SendLimits};
 use tickmq_suite::{Outcome, Runtime, scenarios};
 
 use crate::brokers::Broker;
@@ -13,6 +13,7 @@ use crate::fixtures::*;
 scenarios!([model, rabbitmq]:
     each_reply_finds_its_request,
     a_late_reply_reaches_no_other_request,
+    a_request_past_the_limit_fails_at_once,
     a_lost_connection_fails_the_requests_on_their_way,
     a_transaction_takes_effect_at_its_commit,
     a_transactional_consumer_settles_with_its_sends,
@@ -58,6 +59,20 @@ async fn a_late_reply_reaches_no_other_request(rt: Runtime, broker: Broker) -> O
         replies.send(Message::new(request.body()).in_reply_to(&request)?).await?.await?;
     }
     assert_eq!(second.await?.body(), b"second");
+    Ok(client.close().await?)
+}
+
+async fn a_request_past_the_limit_fails_at_once(rt: Runtime, broker: Broker) -> Outcome {
+    let client = broker.connect(rt).await?;
+    let queue = queue_with(&client, &[]).await?;
+    let limits = SendLimits { max_messages: 1, ..SendLimits::default() };
+    let requester = client.requester(&queue).limits(limits).await?;
+    let (first, replies) = (requester.clone(), client.producer(Target::exchange("")).await?);
+    let first = rt.spawn(async move { first.request("first").await });
+    let request = next(&mut client.consumer(&queue).await?).await?;
+    fails(requester.request("second").await, Unavailable, "limits");
+    replies.send(Message::new("reply").in_reply_to(&request)?).await?;
+    assert_eq!(first.await?.body(), b"reply");
     Ok(client.close().await?)
 }
 
