@@ -13,7 +13,7 @@ use support::{Captured, capture, captures_of};
 use tickmq_core::buffer::WriteQueue;
 use tickmq_core::bytes::{Buf, Bytes, BytesMut};
 use tickmq_core::disque::wire::*;
-use tickmq_core::disque::{Answer, ClientMachine, Config, Connection, Received};
+use tickmq_core::disque::{Answer, ClientMachine, Config, Connection, ConnectionEvent};
 use tickmq_core::time::Time;
 use tickmq_core::{Endpoint, Error, ErrorKind, Fate, Result};
 
@@ -80,7 +80,7 @@ fn opening(config: impl FnOnce(Config) -> Config) -> Connection<()> {
 fn ready(config: impl FnOnce(Config) -> Config) -> Connection<()> {
     let mut connection = opening(config);
     feed(&mut connection, reply("connection", "[:1").as_bytes(), usize::MAX).unwrap();
-    assert!(connection.is_ready());
+    assert!(connection.is_open());
     connection
 }
 
@@ -90,7 +90,7 @@ fn feed(connection: &mut Connection<()>, bytes: &[u8], step: usize) -> Result<Ve
     for piece in bytes.chunks(step) {
         buffer.extend_from_slice(piece);
         while let Some(received) = connection.receive(NOW, &mut buffer)? {
-            if let Received::Answer((), answer) = received {
+            if let ConnectionEvent::Answer((), answer) = received {
                 answers.push(answer);
             }
         }

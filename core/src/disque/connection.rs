@@ -21,7 +21,7 @@ use crate::{Endpoint, Error, ErrorKind, Result};
 /// blocks holds up all behind it.
 ///
 /// ```
-/// use tickmq_core::disque::{Answer, Config, Connection, Received, wire::Command};
+/// use tickmq_core::disque::{Answer, Config, Connection, ConnectionEvent, wire::Command};
 /// use tickmq_core::{Endpoint, buffer::WriteQueue, bytes::BytesMut, time::Time};
 ///
 /// let (node, now) = (Endpoint::new("localhost", 7711), Time::ZERO);
@@ -31,11 +31,11 @@ use crate::{Endpoint, Error, ErrorKind, Result};
 /// let mut out = WriteQueue::default();
 /// connection.transmit(now, &mut out); // HELLO
 /// let mut read = BytesMut::from(&*format!("*2\r\n:1\r\n+{}\r\n", "a".repeat(40)));
-/// assert!(matches!(connection.receive(now, &mut read)?, Some(Received::Ready(_))));
+/// assert!(matches!(connection.receive(now, &mut read)?, Some(ConnectionEvent::Ready(_))));
 ///
 /// connection.transmit(now, &mut out); // QLEN
 /// match connection.receive(now, &mut BytesMut::from(":3\r\n"))? {
-///     Some(Received::Answer("length", Answer::Reply(frame))) => assert_eq!(frame.parse::<u64>()?, 3),
+///     Some(ConnectionEvent::Answer("length", Answer::Reply(frame))) => assert_eq!(frame.parse::<u64>()?, 3),
 ///     other => panic!("{other:?}"),
 /// }
 /// # Ok::<(), tickmq_core::Error>(())
@@ -63,7 +63,7 @@ pub struct Connection<T> {
 #[derive(Debug, Clone, Copy)]
 enum Phase {
     Opening { deadline: Time },
-    Ready,
+    Open,
 }
 
 #[derive(Debug)]
@@ -87,7 +87,7 @@ pub enum Expect {
 
 /// What [`Connection::receive`] found.
 #[derive(Debug)]
-pub enum Received<T> {
+pub enum ConnectionEvent<T> {
     /// The handshake is over.
     Ready(Greeting),
     /// A heartbeat was answered.
@@ -157,8 +157,8 @@ impl<T: Copy> Connection<T> {
 
     /// Whether the handshake is over.
     #[inline]
-    pub fn is_ready(&self) -> bool {
-        matches!(self.phase, Phase::Ready)
+    pub fn is_open(&self) -> bool {
+        matches!(self.phase, Phase::Open)
     }
 
     /// Queues `command`. A GETJOB is answered job by job, any other with one [`Answer`].
@@ -186,7 +186,7 @@ impl<T: Copy> Connection<T> {
 
     /// Whether [`Connection::transmit`] has anything to give.
     pub fn wants_transmit(&self) -> bool {
-        !self.handshake.is_empty() || (self.is_ready() && !self.commands.is_empty())
+        !self.handshake.is_empty() || (self.is_open() && !self.commands.is_empty())
     }
 
     /// Appends what may be sent now.
@@ -195,14 +195,18 @@ impl<T: Copy> Connection<T> {
             out.append(&mut std::mem::take(&mut self.handshake));
             self.probed_at = Some(now);
         }
-        if self.is_ready() {
+        if self.is_open() {
             out.append(&mut self.commands);
         }
     }
 
     /// Takes the next thing off `bytes`. Call it until it gives `None`.
     #[inline]
-    pub fn receive(&mut self, now: Time, bytes: &mut BytesMut) -> Result<Option<Received<T>>> {
+    pub fn receive(
+        &mut self,
+        now: Time,
+        bytes: &mut BytesMut,
+    ) -> Result<Option<ConnectionEvent<T>>> {
         if !bytes.is_empty() {
             self.heartbeat.note_read(now);
             self.waiting_since = self.waiting_since.map(|_| now);
@@ -227,13 +231,13 @@ impl<T: Copy> Connection<T> {
             Answer::Added(count) => self.count_replies(now, count),
             _ => self.count_replies(now, 1),
         }
-        Ok(Some(Received::Answer(tag, answer)))
+        Ok(Some(ConnectionEvent::Answer(tag, answer)))
     }
 
     /// Stops or restarts the wait for a reply, as the caller pauses or resumes reading.
-    pub fn set_listening(&mut self, now: Time, listening: bool) {
-        self.waiting_since = listening.then_some(now);
-        self.heartbeat.set_listening(now, listening && self.blocking == 0);
+    pub fn set_listening(&mut self, now: Time, is_listening: bool) {
+        self.waiting_since = is_listening.then_some(now);
+        self.heartbeat.set_listening(now, is_listening && self.blocking == 0);
     }
 
     /// Sends a heartbeat if one is due, and fails if the node has been silent for too long.
@@ -244,11 +248,11 @@ impl<T: Copy> Connection<T> {
                     ErrorKind::Timeout,
                     "no greeting within the connect timeout; is this a Disque client port?",
                 ),
-                Phase::Ready => Error::new(ErrorKind::ConnectionLost, "the node stopped answering"),
+                Phase::Open => Error::new(ErrorKind::ConnectionLost, "the node stopped answering"),
             });
         }
         // Other traffic does not put HELLO off, since it also brings priorities and latency.
-        if self.is_ready()
+        if self.is_open()
             && self.heartbeat.check(now)?
             && self.blocking == 0
             && self.probed_at.is_none()
@@ -262,7 +266,7 @@ impl<T: Copy> Connection<T> {
 
     /// When to call [`Connection::tick`].
     pub fn deadline(&self) -> Option<Time> {
-        earliest(self.reply_deadline(), self.heartbeat.deadline().filter(|_| self.is_ready()))
+        earliest(self.reply_deadline(), self.heartbeat.deadline().filter(|_| self.is_open()))
     }
 
     /// The tags that still lack some of their replies, oldest first.
@@ -316,7 +320,11 @@ impl<T: Copy> Connection<T> {
     }
 
     /// Reads the replies to the handshake and to heartbeats.
-    fn receive_own(&mut self, now: Time, bytes: &mut BytesMut) -> Result<Option<Received<T>>> {
+    fn receive_own(
+        &mut self,
+        now: Time,
+        bytes: &mut BytesMut,
+    ) -> Result<Option<ConnectionEvent<T>>> {
         while let Some(frame) = self.framer.split(bytes)? {
             match (self.pending.pop_front(), frame.error()) {
                 (Some(Pending::Auth), Some(refusal)) => return Err(refused_password(refusal)),
@@ -327,9 +335,9 @@ impl<T: Copy> Connection<T> {
                 (Some(Pending::Hello), None) => {
                     let latency = now - self.probed_at.take().unwrap_or(now);
                     let greeting = Greeting { hello: frame.parse()?, latency };
-                    return Ok(Some(match std::mem::replace(&mut self.phase, Phase::Ready) {
-                        Phase::Opening { .. } => Received::Ready(greeting),
-                        Phase::Ready => Received::Heartbeat(greeting),
+                    return Ok(Some(match std::mem::replace(&mut self.phase, Phase::Open) {
+                        Phase::Opening { .. } => ConnectionEvent::Ready(greeting),
+                        Phase::Open => ConnectionEvent::Heartbeat(greeting),
                     }));
                 }
                 (Some(_), None) => {}

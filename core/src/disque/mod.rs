@@ -22,7 +22,7 @@ pub use client::{
     Marshaler, Producer, ProducerBuilder, Pulled, Queue, Raw, Scan, ScanPage, SendBatch, Sending,
 };
 pub use config::Config;
-pub use connection::{Answer, Connection, Expect, Greeting, Received};
+pub use connection::{Answer, Connection, ConnectionEvent, Expect, Greeting};
 pub use machine::{
     ClientMachine, Event, Fetch, FetchLimits, Message, ProducerOptions, Response, Route, Source,
     Take,

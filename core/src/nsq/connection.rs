@@ -20,12 +20,12 @@ use crate::{Endpoint, Error, ErrorKind, Result, Secret};
 ///
 /// ```
 /// use tickmq_core::nsq::wire::{Command, Name};
-/// use tickmq_core::nsq::{Config, ConnectionMachine, ConnectionEvent};
+/// use tickmq_core::nsq::{Config, Connection, ConnectionEvent};
 /// use tickmq_core::{Endpoint, buffer::WriteQueue, bytes::BytesMut, time::Time};
 ///
 /// let (nsqd, now) = (Endpoint::new("localhost", 4150), Time::ZERO);
 /// let config = Config::new(nsqd.clone());
-/// let mut connection = ConnectionMachine::new(&config, config.identify(), nsqd, now);
+/// let mut connection = Connection::new(&config, config.identify(), nsqd, now);
 /// let mut to_socket = WriteQueue::default();
 /// connection.transmit(now, &mut to_socket);
 ///
@@ -37,7 +37,7 @@ use crate::{Endpoint, Error, ErrorKind, Result, Secret};
 /// # Ok::<(), tickmq_core::Error>(())
 /// ```
 #[derive(Debug)]
-pub struct ConnectionMachine<T> {
+pub struct Connection<T> {
     endpoint: Endpoint,
     handshake: Option<Box<Handshake>>,
     /// Commands wait here during the handshake, where nsqd would drop them without a word.
@@ -52,7 +52,7 @@ pub struct ConnectionMachine<T> {
     bytes_to_skip: usize,
 }
 
-/// What a [`ConnectionMachine`] has learnt.
+/// What a [`Connection`] has learnt.
 #[derive(Debug)]
 pub enum ConnectionEvent<T> {
     /// Add this layer to the link before passing any more bytes, either way.
@@ -93,7 +93,7 @@ enum Step {
     Auth,
 }
 
-impl<T> ConnectionMachine<T> {
+impl<T> Connection<T> {
     /// Starts the handshake, whose time runs from `now`. Take `identify` from [`Config::identify`].
     pub fn new(config: &Config, identify: Identify, endpoint: Endpoint, now: Time) -> Self {
         let mut outgoing = WriteQueue::default();
@@ -126,6 +126,11 @@ impl<T> ConnectionMachine<T> {
     /// The nsqd.
     pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
+    }
+
+    /// Whether the handshake is over.
+    pub fn is_open(&self) -> bool {
+        self.handshake.is_none()
     }
 
     /// Queues a command that has no reply: RDY, FIN, REQ, TOUCH or NOP.
@@ -245,7 +250,7 @@ impl<T> ConnectionMachine<T> {
             let skipped = self.bytes_to_skip.min(bytes.len());
             self.bytes_to_skip -= skipped;
             bytes.advance(skipped);
-            if self.handshake.is_none() {
+            if self.is_open() {
                 if let Some(messages) = Messages::split_from(bytes, self.max_frame_bytes) {
                     self.heartbeat.note_read(now);
                     return Ok(Some(ConnectionEvent::Messages(messages)));

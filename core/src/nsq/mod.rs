@@ -2,7 +2,7 @@
 //!
 //! Applications pass a [`Config`] to an adapter's `connect` and get a `Client`. To run the same
 //! client in an event loop of your own use [`ClientMachine`], and to send raw commands use
-//! [`ConnectionMachine`].
+//! [`Connection`].
 
 pub mod wire;
 
@@ -20,7 +20,7 @@ pub use client::{
     SendAtomic, SendBatch, Sending,
 };
 pub use config::{Compression, Config};
-pub use connection::{ConnectionEvent, ConnectionMachine};
+pub use connection::{Connection, ConnectionEvent};
 pub use machine::{
     ClientMachine, ConsumerStatistics, Deliveries, Event, Receipt, Received, Source, Verdict,
 };

@@ -5,7 +5,7 @@ use tickmq_core::link::Link;
 use tickmq_core::machine::Layer;
 use tickmq_core::nsq::wire::lookup::{Query, decode_answer};
 use tickmq_core::nsq::wire::{Command, Frame, Identify, Identity, MAGIC, Name, SizeLimits};
-use tickmq_core::nsq::{Compression, Config, ConnectionEvent, ConnectionMachine, ServerError};
+use tickmq_core::nsq::{Compression, Config, Connection, ConnectionEvent, ServerError};
 use tickmq_core::time::Time;
 use tickmq_core::{Endpoint, ErrorKind, Tls};
 
@@ -163,7 +163,7 @@ fn the_connection_follows_every_capture_to_its_end() {
         let config = config_for(&identify, has_auth);
         commands.retain(|command| !matches!(command, Command::Identify(_) | Command::Auth(_)));
         let nsqd = Endpoint::new("nsqd", 4150);
-        let mut connection = ConnectionMachine::new(&config, identify, nsqd, Time::ZERO);
+        let mut connection = Connection::new(&config, identify, nsqd, Time::ZERO);
         let requests = commands.iter().filter(|command| command.has_reply());
         let request_count = requests.enumerate().map(|(at, it)| connection.request(it, at)).count();
 

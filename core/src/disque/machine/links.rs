@@ -9,7 +9,7 @@ use super::nodes::NodeKey;
 use super::{ClientMachine, Route, Timer};
 use crate::buffer::WriteQueue;
 use crate::disque::wire::Command;
-use crate::disque::{Answer, Connection, Received};
+use crate::disque::{Answer, Connection, ConnectionEvent};
 use crate::machine::{Action, ConnId, Layer, ProducerId, RequestId};
 use crate::time::Time;
 use crate::{Error, ErrorKind, State, Subject};
@@ -74,7 +74,7 @@ impl ClientMachine {
     #[inline]
     pub(super) fn ready_adds_lane(&self, route: &Route) -> Option<ConnId> {
         let conn = self.nodes[self.nodes.resolve(route)?].adds?;
-        self.links.get(&conn)?.connection.is_ready().then_some(conn)
+        self.links.get(&conn)?.connection.is_open().then_some(conn)
     }
 
     /// As [`Self::ready_adds_lane`], and opens it if need be.
@@ -153,17 +153,17 @@ impl ClientMachine {
         while let Some(link) = self.links.get_mut(&conn) {
             let (node, is_control) = (link.node, matches!(link.role, Role::Control));
             match link.connection.receive(now, bytes) {
-                Ok(Some(Received::Answer(tag, answer))) => {
+                Ok(Some(ConnectionEvent::Answer(tag, answer))) => {
                     self.on_answer(now, conn, node, tag, answer)
                 }
-                Ok(Some(Received::Ready(greeting))) if is_control => {
+                Ok(Some(ConnectionEvent::Ready(greeting))) if is_control => {
                     self.on_node_ready(now, node, &greeting);
                 }
-                Ok(Some(Received::Heartbeat(greeting))) if is_control => {
+                Ok(Some(ConnectionEvent::Heartbeat(greeting))) if is_control => {
                     self.on_heartbeat(now, node, &greeting);
                 }
-                Ok(Some(Received::Ready(_))) => self.on_lane_ready(now, node),
-                Ok(Some(Received::Heartbeat(_))) => {}
+                Ok(Some(ConnectionEvent::Ready(_))) => self.on_lane_ready(now, node),
+                Ok(Some(ConnectionEvent::Heartbeat(_))) => {}
                 Ok(None) => return self.tend_link(conn),
                 Err(cause) => self.lose_link(now, conn, cause),
             }
@@ -218,7 +218,7 @@ impl ClientMachine {
         self.nodes[node].is_resting = false;
         self.advance(now);
         // If nothing needed a new lane, no other sign of the repair will come.
-        if self.links.values().all(|link| link.node != node || link.connection.is_ready()) {
+        if self.links.values().all(|link| link.node != node || link.connection.is_open()) {
             self.end_outage(node);
         }
     }

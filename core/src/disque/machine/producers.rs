@@ -206,7 +206,7 @@ impl ClientMachine {
     }
 
     pub(super) fn write_batches(&mut self, now: Time, conn: ConnId) {
-        let Some(link) = self.links.get_mut(&conn).filter(|link| link.connection.is_ready()) else {
+        let Some(link) = self.links.get_mut(&conn).filter(|link| link.connection.is_open()) else {
             return;
         };
         self.due.retain(|id| {

@@ -8,7 +8,7 @@ use super::Event;
 use crate::machine::{Action, ConnId, ConsumerId, Output, ProducerId, RequestId};
 use crate::nsq::wire::lookup::Query;
 use crate::nsq::wire::{Command, ErrorCode, Identify, PublishHead, ServerError};
-use crate::nsq::{Config, ConnectionMachine};
+use crate::nsq::{Config, Connection};
 use crate::time::{Time, Timers};
 use crate::window::Tickets;
 use crate::{Endpoint, Error, ErrorKind, Result, State, StateChange, Statistics, Subject};
@@ -30,8 +30,8 @@ pub(super) struct Context {
 pub(super) struct Peer {
     pub(super) owner: Owner,
     /// Only publishes have a tag: a consumer's connection has one command out at a time.
-    pub(super) connection: ConnectionMachine<Option<Batch>>,
-    pub(super) is_open: bool,
+    pub(super) connection: Connection<Option<Batch>>,
+    pub(super) is_connected: bool,
 }
 
 /// A connection to an nsqlookupd, for one question.
@@ -94,9 +94,9 @@ impl Context {
         identify: Identify,
     ) -> ConnId {
         let conn = self.output.connect(endpoint.clone());
-        let connection = ConnectionMachine::new(&self.config, identify, endpoint, now);
+        let connection = Connection::new(&self.config, identify, endpoint, now);
         self.timers.set(Timer::Connection(conn), connection.deadline());
-        self.peers.insert(conn, Peer { owner, connection, is_open: false });
+        self.peers.insert(conn, Peer { owner, connection, is_connected: false });
         conn
     }
 

@@ -97,7 +97,7 @@ impl Machine for ClientMachine {
         let mut total = self.cx.totals;
         self.publisher.add_to(&mut total);
         total.unread_bytes = self.consumers.values().map(|c| c.flow.unread_bytes() as u64).sum();
-        total.connections = self.cx.peers.values().filter(|peer| peer.is_open).count() as u64;
+        total.connections = self.cx.peers.values().filter(|peer| peer.is_connected).count() as u64;
         total
     }
 }
@@ -106,7 +106,7 @@ impl ClientMachine {
     fn on_connected(&mut self, now: Time, conn: ConnId) {
         let cx = &mut self.cx;
         if let Some(peer) = cx.peers.get_mut(&conn) {
-            peer.is_open = true;
+            peer.is_connected = true;
         } else if let Some(lookup) = cx.lookups.get(&conn) {
             if let Some(tls) = cx.config.lookupd_tls.clone() {
                 cx.output.act(Action::Upgrade(conn, Layer::Tls(tls, lookup.endpoint.clone())));
@@ -141,7 +141,7 @@ impl ClientMachine {
         let Some(peer) = self.cx.peers.get_mut(&conn) else { return Ok(()) };
         let (owner, event) = (peer.owner, peer.connection.tick(now)?);
         self.cx.timers.set(Timer::Connection(conn), peer.connection.deadline());
-        if peer.is_open && peer.connection.wants_transmit() {
+        if peer.is_connected && peer.connection.wants_transmit() {
             self.cx.output.transmit(conn);
         }
         event.map_or(Ok(()), |event| self.dispatch(now, conn, owner, event))

@@ -8,7 +8,7 @@ use super::context::{Batch, Context, Timer};
 use crate::machine::{ProducerId, RequestId};
 use crate::nsq::config::millis;
 use crate::nsq::wire::{Name, PublishHead, put_sized};
-use crate::nsq::{Config, ConnectionMachine, Message};
+use crate::nsq::{Config, Connection, Message};
 use crate::time::Time;
 use crate::window::{Ticket, Tickets, Window};
 use crate::{Body, Error, ErrorKind, Fate, Result, SendLimits};
@@ -97,11 +97,7 @@ impl Outbox {
     }
 
     /// Queues every unsent message, gathered into commands of about `max_bytes`.
-    pub(super) fn write(
-        &mut self,
-        max_bytes: usize,
-        connection: &mut ConnectionMachine<Option<Batch>>,
-    ) {
+    pub(super) fn write(&mut self, max_bytes: usize, connection: &mut Connection<Option<Batch>>) {
         // Outcomes come oldest first, so no run has to skip a settled message.
         let front = self.window.tickets().start;
         self.loners.drain(..self.loners.partition_point(|&(ticket, _)| ticket < front));

@@ -9,7 +9,7 @@ use super::outbox::{Outbox, Phase};
 use super::uplink::{FailedRound, Uplink};
 use crate::machine::{ConnId, ProducerId, RequestId};
 use crate::nsq::wire::{ErrorCode, Name, PublishHead, ServerError};
-use crate::nsq::{Config, ConnectionMachine};
+use crate::nsq::{Config, Connection};
 use crate::time::Time;
 use crate::window::Ticket;
 use crate::{Endpoint, Error, ErrorKind, Result, SendLimits, State, Statistics, Subject};
@@ -100,7 +100,7 @@ impl Publisher {
         Ok(ticket)
     }
 
-    pub(super) fn write(&mut self, connection: &mut ConnectionMachine<Option<Batch>>) {
+    pub(super) fn write(&mut self, connection: &mut Connection<Option<Batch>>) {
         if self.uplink.conn().is_none() {
             return;
         }
