@@ -32,7 +32,7 @@ mod backoff;
 mod endpoint;
 mod error;
 mod secret;
-#[cfg(any(feature = "amqp", feature = "nsq", feature = "disque"))]
+#[cfg(any(feature = "stream", feature = "amqp", feature = "nsq", feature = "disque"))]
 mod setters;
 mod state;
 mod statistics;

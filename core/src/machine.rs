@@ -143,6 +143,11 @@ impl<E> Output<E> {
         }
     }
 
+    /// Asks for `conn` to be read again, or left unread.
+    pub fn set_listening(&mut self, conn: ConnId, is_listening: bool) {
+        self.act(if is_listening { Action::ResumeReads(conn) } else { Action::PauseReads(conn) });
+    }
+
     /// Queues an action.
     pub fn act(&mut self, action: Action) {
         self.actions.push_back(action);

@@ -249,9 +249,9 @@ fn nested(depth: usize) -> Value<'static> {
 
 #[test]
 fn the_limits_on_received_values_can_be_set() {
-    let deep = (0..=MAX_DEPTH)
+    let deep = (0..65)
         .fold(vec![0x40], |inner, _| [&[0xc0, inner.len() as u8 + 1, 1], &inner[..]].concat());
-    let wide = Nesting { max_depth: MAX_DEPTH + 1, max_zero_width_elements: 2000 };
+    let wide = Nesting { max_depth: 65, max_zero_width_elements: 2000 };
     let two_thousand_nulls = bytes("f000000005000007d040");
     for (value, len) in [(deep, 1), (two_thousand_nulls, 2000)] {
         let encoded = [bytes("005377"), value].concat();
@@ -275,7 +275,9 @@ fn what_the_format_forbids_fails_validation_with_the_reason() {
         (plain().footer("x-k", List::from_iter([Value::symbol("é")])), "ASCII"),
         (plain().annotation("x-k", Map::from_iter([("a", 1), ("a", 2)])), "repeats"),
         (plain().ttl(Duration::from_secs(50 * 86_400)), "ttl"),
-        (Message::from_value(nested(MAX_DEPTH + 1)), "deeply"),
+        (Message::from_value(Described::new(Value::symbol("é"), 1)), "ASCII"),
+        (Message::from_value(Array::described(Value::symbol("é"), [1]).unwrap()), "ASCII"),
+        (Message::from_value(Array::new([Value::symbol("é")]).unwrap()), "ASCII"),
         (Message::raw("bytes").subject("s"), "raw"),
     ];
     for (message, reason) in forbidden {
@@ -285,9 +287,16 @@ fn what_the_format_forbids_fails_validation_with_the_reason() {
             "{error}"
         );
     }
-    Message::from_value(nested(MAX_DEPTH)).validate().unwrap();
     assert!(Array::new([Value::from(1), "a".into()]).is_err());
-    assert!(Array::new(vec![Value::Null; MAX_ZERO_WIDTH_ELEMENTS + 1]).is_err());
+}
+
+#[test]
+fn a_value_to_send_may_nest_to_any_depth() {
+    let nulls = Array::new(vec![Value::Null; 2000]).unwrap();
+    let message = Message::from_value(nulls).annotation("x-deep", nested(20_000));
+    message.validate().unwrap();
+    assert!(matches!(message.get_value(), Some(Value::Array(nulls)) if nulls.len() == 2000));
+    assert!(matches!(message.get_annotation("x-deep"), Some(Value::List(_))));
 }
 
 #[test]

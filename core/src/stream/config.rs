@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::message::Nesting;
+use crate::setters::setters;
 use crate::url::{Scheme, Url};
 use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
 
@@ -33,6 +35,8 @@ pub struct Config {
     pub(super) frame_max: u32,
     pub(super) max_frame_bytes: usize,
     pub(super) max_inflated_bytes: usize,
+    pub(super) nesting: Nesting,
+    pub(super) max_nodes: usize,
     pub(super) connect_timeout: Duration,
     pub(super) request_timeout: Duration,
     pub(super) backoff: Backoff,
@@ -77,6 +81,8 @@ impl Config {
             frame_max: 0,
             max_frame_bytes: 512 << 20,
             max_inflated_bytes: 64 << 20,
+            nesting: Nesting::default(),
+            max_nodes: 64,
             connect_timeout: Duration::from_secs(10),
             request_timeout: Duration::from_secs(10),
             backoff: Backoff::default(),
@@ -99,8 +105,8 @@ impl Config {
         config.frame_max = url.take_number("frame_max")?.unwrap_or(config.frame_max);
         url.refuse_other_options(&["heartbeat", "frame_max"])?;
         if url.user.is_some() || url.password.is_some() {
-            config =
-                config.credentials(url.user.unwrap_or_default(), url.password.unwrap_or_default());
+            let password = url.password.unwrap_or_else(|| "guest".into());
+            config = config.credentials(url.user.unwrap_or_default(), password);
         }
         Ok(Self {
             endpoints: url.endpoints,
@@ -116,11 +122,6 @@ impl Config {
         self
     }
 
-    /// Chooses the virtual host.
-    pub fn virtual_host(self, name: impl Into<String>) -> Self {
-        Self { virtual_host: name.into(), ..self }
-    }
-
     /// Logs in with SASL PLAIN. An OAuth 2 token goes in the password.
     pub fn credentials(self, user: impl Into<String>, password: impl Into<Secret>) -> Self {
         Self { login: Login::Plain { user: user.into(), password: password.into() }, ..self }
@@ -131,57 +132,43 @@ impl Config {
         Self { login: Login::External, ..self }
     }
 
-    /// Uses TLS on every connection.
-    pub fn tls(self, tls: Tls) -> Self {
-        Self { tls: Some(tls), ..self }
+    setters! {
+        /// Chooses the virtual host.
+        virtual_host(name: impl Into<String>) => virtual_host = name.into();
+        /// Uses TLS on every connection.
+        tls(tls: Tls) => tls = Some(tls);
+        /// Names the connections in the broker's management tools.
+        connection_name(name: impl Into<String>) => connection_name = Some(name.into());
+        /// Limits how deeply the values in a received message may nest: 64 by default. Each level
+        /// takes stack.
+        max_nesting(levels: usize) => nesting.max_depth = levels;
+        /// Limits a received array of elements that take no bytes, such as nulls: 1,024 by default.
+        max_zero_width_elements(elements: usize) => nesting.max_zero_width_elements = elements;
     }
 
-    /// Names the connections in the broker's management tools.
-    pub fn connection_name(self, name: impl Into<String>) -> Self {
-        Self { connection_name: Some(name.into()), ..self }
-    }
-
-    /// Asks for this heartbeat interval, rounded up to seconds: 10 s by default. A shorter one of
-    /// the broker's wins, and zero takes the broker's. Two silent intervals end a connection.
-    pub fn heartbeat(self, heartbeat: Duration) -> Self {
-        Self { heartbeat, ..self }
-    }
-
-    /// Limits the frames that the client sends, and so the size of a message. A smaller limit of
-    /// the broker's wins. The default, zero, takes the broker's, which is usually 1 MiB.
-    pub fn frame_max(self, frame_max: u32) -> Self {
-        Self { frame_max, ..self }
-    }
-
-    /// Limits the frames that the client reads: 512 MiB by default. The broker delivers each chunk
-    /// as one frame, whatever `frame_max` is.
-    pub fn max_frame_bytes(self, max_frame_bytes: usize) -> Self {
-        Self { max_frame_bytes, ..self }
-    }
-
-    /// Limits what one compressed batch may inflate to: 64 MiB by default.
-    pub fn max_inflated_bytes(self, max_inflated_bytes: usize) -> Self {
-        Self { max_inflated_bytes, ..self }
-    }
-
-    /// Limits the opening of one connection, handshake included: 10 s by default.
-    pub fn connect_timeout(self, connect_timeout: Duration) -> Self {
-        Self { connect_timeout, ..self }
-    }
-
-    /// Limits each request, and the opening of a producer or consumer: 10 s by default.
-    pub fn request_timeout(self, request_timeout: Duration) -> Self {
-        Self { request_timeout, ..self }
-    }
-
-    /// Sets the delays between attempts at a repair.
-    pub fn backoff(self, backoff: Backoff) -> Self {
-        Self { backoff, ..self }
-    }
-
-    /// With `false`, whatever is interrupted ends with an error instead of being repaired.
-    pub fn recovery(self, recovery: bool) -> Self {
-        Self { recovery, ..self }
+    setters! {
+        /// Asks for this heartbeat interval, rounded up to seconds: 10 s by default. A shorter one
+        /// of the broker's wins, and zero takes the broker's. Two silent intervals end a connection.
+        heartbeat: Duration,
+        /// Limits the frames that the client sends, and so the size of a message. A smaller limit
+        /// of the broker's wins. The default, zero, takes the broker's, which is usually 1 MiB.
+        frame_max: u32,
+        /// Limits the frames that the client reads: 512 MiB by default. The broker delivers each
+        /// chunk as one frame, whatever `frame_max` is.
+        max_frame_bytes: usize,
+        /// Limits what one compressed batch may inflate to: 64 MiB by default.
+        max_inflated_bytes: usize,
+        /// Stops learning the cluster's addresses, to send requests to when the seeds are down,
+        /// once it has this many: 64 by default. Producers and consumers reach any node.
+        max_nodes: usize,
+        /// Limits the opening of one connection, handshake included: 10 s by default.
+        connect_timeout: Duration,
+        /// Limits each request, and the opening of a producer or consumer: 10 s by default.
+        request_timeout: Duration,
+        /// Sets the delays between attempts at a repair.
+        backoff: Backoff,
+        /// With `false`, whatever is interrupted ends with an error instead of being repaired.
+        recovery: bool,
     }
 
     /// Treats the endpoints as a load balancer: dials only them, until the wanted node answers.

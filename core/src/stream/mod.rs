@@ -2,7 +2,8 @@
 //!
 //! Pass a [`Config`] to an adapter's `connect` for a `Client`, which opens producers and consumers
 //! and repairs them when a connection or a node is lost. [`ClientMachine`] is the same client for
-//! your own event loop. [`ConnectionMachine`] and [`wire`] are the protocol with nothing on top.
+//! your own event loop. [`ConnectionMachine`], the [`Connection`] under it and [`wire`] are the
+//! protocol with nothing on top.
 
 pub mod message;
 pub mod wire;
@@ -22,7 +23,9 @@ pub use client::{
     RawConnection, RoutedConfirm, SendBatch, Sending, SuperProducer, Token,
 };
 pub use config::Config;
-pub use connection::{ConnectionEvent, ConnectionMachine, Feature, ServerInfo};
+pub use connection::{
+    Connection, ConnectionEvent, ConnectionMachine, ConnectionMachineEvent, Feature, ServerInfo,
+};
 pub use delivery::{BadMessage, Chunk, Delivery};
 pub use machine::{
     Answer, ClientMachine, Command, ConsumerUpdate, Event, Item, Label, Permit, Resume,

@@ -45,33 +45,6 @@ pub fn hash_partition(key: &str, partitions: usize) -> usize {
     hash as usize % partitions
 }
 
-pub(super) fn partition_names(super_stream: &str, binding_keys: &[String]) -> Vec<String> {
-    binding_keys.iter().map(|key| format!("{super_stream}-{key}")).collect()
-}
-
-/// The broker answers "already exists" whatever stands under the names, so creating looks afterwards.
-#[cfg(feature = "client")]
-pub(super) fn check_partitions(
-    super_stream: &str,
-    wanted: &[String],
-    found: crate::Result<Vec<String>>,
-) -> crate::Result<()> {
-    use crate::{Error, ErrorKind};
-    let fault = match found {
-        Ok(found) if found == wanted => return Ok(()),
-        Ok(found) => format!("it exists with the partitions {found:?}"),
-        Err(error) => match error.kind() {
-            ErrorKind::NotFound => {
-                "another stream has the name of one of its partitions".to_owned()
-            }
-            // A user may be allowed to create a super stream and not to look at it.
-            ErrorKind::AccessRefused => return Ok(()),
-            _ => return Err(error),
-        },
-    };
-    Err(Error::new(ErrorKind::Conflict, fault).about(super_stream))
-}
-
 impl fmt::Debug for Routing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

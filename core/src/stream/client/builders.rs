@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::consumer::UpdateHandler;
 use super::producer::FilterSource;
 use super::{Client, Consumer, Producer, SuperProducer};
+use crate::setters::setters;
 use crate::stream::message::Message;
 use crate::stream::{
     Batching, Compression, ConsumerOptions, ConsumerUpdate, CreditPolicy, Filter, Offset,
@@ -34,18 +35,13 @@ impl<R> ProducerBuilder<R> {
         Self { client, stream, routing, options: ProducerOptions::default(), filter: None }
     }
 
-    /// Turns deduplication on: each message is stored once, however often it has to be resent.
-    ///
-    /// Use a name for one producer of a stream at a time. Two would drop each other's messages.
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.options.name = Some(name.into());
-        self
-    }
-
-    /// Bounds the unconfirmed messages in count, bytes and time.
-    pub fn limits(mut self, limits: SendLimits) -> Self {
-        self.options.limits = limits;
-        self
+    setters! {
+        /// Turns deduplication on: each message is stored once, however often it has to be resent.
+        ///
+        /// Use a name for one producer of a stream at a time. Two would drop each other's messages.
+        name(name: impl Into<String>) => options.name = Some(name.into());
+        /// Bounds the unconfirmed messages in count, bytes and time.
+        limits(limits: SendLimits) => options.limits = limits;
     }
 
     /// Packs up to 1,000 waiting messages into one entry, which spares the broker most of its work.
@@ -88,9 +84,9 @@ impl<R> ProducerBuilder<R> {
 }
 
 impl ProducerBuilder<Routing> {
-    /// Chooses how routing keys become partitions. The default is [`Routing::Hash`].
-    pub fn routing(self, routing: Routing) -> Self {
-        Self { routing, ..self }
+    setters! {
+        /// Chooses how routing keys become partitions. The default is [`Routing::Hash`].
+        routing: Routing,
     }
 }
 
@@ -129,17 +125,25 @@ impl ConsumerBuilder {
         Self { client, stream, is_super, options: ConsumerOptions::default(), on_update: None }
     }
 
-    /// Starts here, unless the consumer has a stored offset. The default is [`Offset::Next`].
-    pub fn start(mut self, start: Offset) -> Self {
-        self.options.start = start;
-        self
-    }
-
-    /// Resumes after the offset stored under `name`, and stores it as deliveries are marked
-    /// [`done`](crate::stream::Delivery::done).
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.options.name = Some(name.into());
-        self
+    setters! {
+        /// Starts here, unless the consumer has a stored offset. The default is [`Offset::Next`].
+        start(start: Offset) => options.start = start;
+        /// Resumes after the offset stored under `name`, and stores it as deliveries are marked
+        /// [`done`](crate::stream::Delivery::done).
+        name(name: impl Into<String>) => options.name = Some(name.into());
+        /// Receives only the messages that `filter` selects.
+        filter(filter: Filter) => options.filter = Some(filter);
+        /// Chooses when credit goes back to the broker. The default is [`CreditPolicy::Adaptive`].
+        credit(policy: CreditPolicy) => options.flow.policy = policy;
+        /// Sets the credit to start with, in chunks, from 1 to 32,767. The default is 10.
+        initial_credit(chunks: u16) => options.flow.initial_credit = chunks;
+        /// Sets what the adaptive window aims to hold: 8 MiB by default. Zero pins the window to the
+        /// initial credit.
+        window_bytes(bytes: usize) => options.flow.window_bytes = bytes;
+        /// Sends no credit while more than this is unread: 8 MiB by default.
+        max_unread_bytes(bytes: usize) => options.flow.max_unread_bytes = bytes;
+        /// Sets the hard bound on what is unread, give or take one chunk: 24 MiB by default.
+        max_buffered_bytes(bytes: usize) => options.flow.max_buffered_bytes = bytes;
     }
 
     /// Stores the offset after this many messages or this long. By default 10,000 or 5 s.
@@ -181,46 +185,9 @@ impl ConsumerBuilder {
         self
     }
 
-    /// Receives only the messages that `filter` selects.
-    pub fn filter(mut self, filter: Filter) -> Self {
-        self.options.filter = Some(filter);
-        self
-    }
-
     /// Takes each message as a body, without reading it as AMQP 1.0.
     pub fn raw(mut self) -> Self {
         self.options.is_raw = true;
-        self
-    }
-
-    /// Chooses when credit goes back to the broker. The default is [`CreditPolicy::Adaptive`].
-    pub fn credit(mut self, policy: CreditPolicy) -> Self {
-        self.options.flow.policy = policy;
-        self
-    }
-
-    /// Sets the credit to start with, in chunks, from 1 to 32,767. The default is 10.
-    pub fn initial_credit(mut self, chunks: u16) -> Self {
-        self.options.flow.initial_credit = chunks;
-        self
-    }
-
-    /// Sets what the adaptive window aims to hold: 8 MiB by default. Zero pins the window to the
-    /// initial credit.
-    pub fn window_bytes(mut self, bytes: usize) -> Self {
-        self.options.flow.window_bytes = bytes;
-        self
-    }
-
-    /// Sends no credit while more than this is unread: 8 MiB by default.
-    pub fn max_unread_bytes(mut self, bytes: usize) -> Self {
-        self.options.flow.max_unread_bytes = bytes;
-        self
-    }
-
-    /// Sets the hard bound on what is unread, give or take one chunk: 24 MiB by default.
-    pub fn max_buffered_bytes(mut self, bytes: usize) -> Self {
-        self.options.flow.max_buffered_bytes = bytes;
         self
     }
 }

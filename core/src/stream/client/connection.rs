@@ -11,30 +11,42 @@ use futures_core::Stream;
 use crate::driver::{self, Connect, Io, Task};
 use crate::handle::{Core, Handle, Replies, Router, Waiters, receiver_methods};
 use crate::machine::RequestId;
+use crate::setters::setters;
 use crate::stream::wire::{ClientFrame, Request, Response, ServerFrame};
-use crate::stream::{Config, ConnectionEvent, ConnectionMachine, ServerInfo};
+use crate::stream::{Config, ConnectionMachine, ConnectionMachineEvent, ServerInfo};
 use crate::time::Time;
 use crate::{Error, ErrorKind, Operation, Result};
 
-/// Past this much, `send` waits in one direction and reading pauses in the other.
-const MAX_QUEUED_BYTES: usize = 16 << 20;
 const OPENING: RequestId = RequestId(0);
 
 /// A [`Config`] for which an adapter's `connect` gives a low-level [`RawConnection`].
 #[derive(Debug, Clone)]
-pub struct RawConfig(Config);
+#[must_use]
+pub struct RawConfig {
+    config: Config,
+    max_queued_bytes: usize,
+}
+
+impl RawConfig {
+    setters! {
+        /// Bounds each direction's queue, give or take one frame or read: 16 MiB by default. Past
+        /// it `send` waits, or reading pauses.
+        max_queued_bytes: usize,
+    }
+}
 
 impl Config {
     /// Makes `connect` give one low-level [`RawConnection`] instead of a client.
     pub fn raw(self) -> RawConfig {
-        RawConfig(self)
+        RawConfig { config: self, max_queued_bytes: 16 << 20 }
     }
 }
 
 /// One connection, for those who choose ids, grant credit and answer the broker themselves.
 ///
 /// As a `Stream` it yields the frames that the broker sends unasked. Clones share that queue.
-/// While 16 MiB of it are unread, nothing more is read, replies included. It repairs nothing.
+/// While more than [`RawConfig::max_queued_bytes`] of it is unread, nothing more is read, replies
+/// included. It repairs nothing.
 ///
 /// ```
 /// # use tickmq_core::stream::{RawConnection, wire::*};
@@ -60,11 +72,12 @@ impl Connect for RawConfig {
     type Client = RawConnection;
 
     fn launch<I: Io>(self, io: I, _seed: u64) -> Result<(Task, Operation<RawConnection>)> {
-        let timeout = self.0.request_timeout;
-        let mut router = ConnectionRouter::default();
+        let Self { config, max_queued_bytes } = self;
+        let timeout = config.request_timeout;
+        let mut router = ConnectionRouter { max_queued_bytes, ..ConnectionRouter::default() };
         let opened = router.opening.expect(OPENING);
         let (task, handle) =
-            driver::launch(ConnectionMachine::new(self.0, io.clock()())?, router, io);
+            driver::launch(ConnectionMachine::new(config, io.clock()())?, router, io);
         Ok((
             task,
             Operation::new(
@@ -101,7 +114,7 @@ impl RawConnection {
         let mut patience = self.handle.sleep(self.timeout);
         poll_fn(|cx| {
             let sent = self.handle.with(|core| {
-                if core.machine.queued_bytes() < MAX_QUEUED_BYTES {
+                if core.machine.queued_bytes() <= core.router.max_queued_bytes {
                     return Some(core.machine.send(&frame));
                 }
                 core.router.senders.register(cx.waker());
@@ -139,6 +152,7 @@ struct ConnectionRouter {
     replies: Replies<Response>,
     pushed: VecDeque<Result<ServerFrame>>,
     pushed_bytes: usize,
+    max_queued_bytes: usize,
     is_paused: bool,
     has_ended: bool,
     readers: Waiters,
@@ -158,8 +172,10 @@ impl ConnectionRouter {
             return Poll::Pending;
         }
         router.pushed_bytes -= next.iter().flatten().map(cost).sum::<usize>();
-        if router.pushed_bytes < MAX_QUEUED_BYTES / 2 && std::mem::take(&mut router.is_paused) {
-            core.machine.set_reading(now, true);
+        if router.pushed_bytes <= router.max_queued_bytes / 2
+            && std::mem::take(&mut router.is_paused)
+        {
+            core.machine.set_listening(now, true);
         }
         Poll::Ready(next)
     }
@@ -168,26 +184,28 @@ impl ConnectionRouter {
 impl Router for ConnectionRouter {
     type Machine = ConnectionMachine;
 
-    fn route(core: &mut Core<Self>, event: ConnectionEvent) {
+    fn route(core: &mut Core<Self>, event: ConnectionMachineEvent) {
         let Core { machine, router, wakes, .. } = core;
         match event {
-            ConnectionEvent::Opened(server) => router.opening.resolve(OPENING, Ok(server), wakes),
-            ConnectionEvent::Answered(request, answer) => {
+            ConnectionMachineEvent::Opened(server) => {
+                router.opening.resolve(OPENING, Ok(server), wakes)
+            }
+            ConnectionMachineEvent::Answered(request, answer) => {
                 router.replies.resolve(request, answer, wakes)
             }
-            ConnectionEvent::Transmitted => router.senders.notify(wakes),
-            ConnectionEvent::Pushed(frame) => {
+            ConnectionMachineEvent::Transmitted => router.senders.notify(wakes),
+            ConnectionMachineEvent::Pushed(frame) => {
                 router.pushed_bytes += cost(&frame);
                 router.pushed.push_back(Ok(frame));
                 router.readers.notify(wakes);
-                if router.pushed_bytes > MAX_QUEUED_BYTES
+                if router.pushed_bytes > router.max_queued_bytes
                     && !std::mem::replace(&mut router.is_paused, true)
                 {
                     // The time matters only when reading resumes.
-                    machine.set_reading(Time::ZERO, false);
+                    machine.set_listening(Time::ZERO, false);
                 }
             }
-            ConnectionEvent::Closed(cause) => {
+            ConnectionMachineEvent::Closed(cause) => {
                 router.opening.resolve(OPENING, Err(cause.clone()), wakes);
                 router.pushed.extend((cause.kind() != ErrorKind::Closed).then_some(Err(cause)));
                 router.has_ended = true;

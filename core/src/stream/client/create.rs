@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::Client;
+use crate::setters::setters;
 use crate::stream::machine::Command;
-use crate::stream::routing::{check_partitions, partition_names};
 use crate::stream::{LeaderLocator, StreamOptions};
 use crate::{Operation, Result};
 
@@ -31,40 +31,19 @@ impl CreateStream {
         Self { client, name, binding_keys, options: StreamOptions::default() }
     }
 
-    /// Drops segments once all their messages are this old.
-    pub fn max_age(mut self, age: Duration) -> Self {
-        self.options.max_age = Some(age);
-        self
-    }
-
-    /// Drops the oldest segments while the stream is larger than this.
-    pub fn max_length_bytes(mut self, bytes: u64) -> Self {
-        self.options.max_length_bytes = Some(bytes);
-        self
-    }
-
-    /// Sets the size of a segment file, the unit of retention.
-    pub fn max_segment_bytes(mut self, bytes: u64) -> Self {
-        self.options.max_segment_bytes = Some(bytes);
-        self
-    }
-
-    /// Starts the stream on this many nodes, its leader included.
-    pub fn initial_cluster_size(mut self, nodes: u16) -> Self {
-        self.options.initial_cluster_size = Some(nodes);
-        self
-    }
-
-    /// Chooses where the leader starts.
-    pub fn leader_locator(mut self, locator: LeaderLocator) -> Self {
-        self.options.leader_locator = Some(locator);
-        self
-    }
-
-    /// Sets the size of each chunk's Bloom filter, from 16 to 255.
-    pub fn filter_bytes(mut self, bytes: u8) -> Self {
-        self.options.filter_bytes = Some(bytes);
-        self
+    setters! {
+        /// Drops segments once all their messages are this old.
+        max_age(age: Duration) => options.max_age = Some(age);
+        /// Drops the oldest segments while the stream is larger than this.
+        max_length_bytes(bytes: u64) => options.max_length_bytes = Some(bytes);
+        /// Sets the size of a segment file, the unit of retention.
+        max_segment_bytes(bytes: u64) => options.max_segment_bytes = Some(bytes);
+        /// Starts the stream on this many nodes, its leader included.
+        initial_cluster_size(nodes: u16) => options.initial_cluster_size = Some(nodes);
+        /// Chooses where the leader starts.
+        leader_locator(locator: LeaderLocator) => options.leader_locator = Some(locator);
+        /// Sets the size of each chunk's Bloom filter, from 16 to 255.
+        filter_bytes(bytes: u8) => options.filter_bytes = Some(bytes);
     }
 }
 
@@ -74,14 +53,9 @@ impl IntoFuture for CreateStream {
 
     fn into_future(self) -> Operation<()> {
         let Self { client, name, binding_keys, options } = self;
-        let Some(binding_keys) = binding_keys else {
-            return client.run(Command::CreateStream { stream: name, options });
-        };
-        Operation::new(async move {
-            let wanted = partition_names(&name, &binding_keys);
-            let create = Command::CreateSuperStream { name: name.clone(), binding_keys, options };
-            client.run::<()>(create).await?;
-            check_partitions(&name, &wanted, client.partitions(&name).await)
+        client.run(match binding_keys {
+            Some(binding_keys) => Command::CreateSuperStream { name, binding_keys, options },
+            None => Command::CreateStream { stream: name, options },
         })
     }
 }

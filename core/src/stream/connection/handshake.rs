@@ -137,6 +137,16 @@ impl Handshake {
         Request::PeerProperties { properties: properties.collect() }
     }
 
+    /// Whether enough of the next frame has come to trust its size. The first bytes of another
+    /// protocol read as a large one, which would never arrive.
+    pub(super) fn recognises(&self, bytes: &[u8]) -> Result<bool> {
+        match (self.awaiting, ServerFrame::may_come_first(bytes)) {
+            (Awaiting::Properties, None) => Ok(false),
+            (Awaiting::Properties, Some(false)) => Err(out_of_turn()),
+            _ => Ok(true),
+        }
+    }
+
     pub(super) fn advance(&mut self, frame: ServerFrame, server: &mut ServerInfo) -> Result<Step> {
         match frame {
             ServerFrame::Heartbeat => Ok(Step::Wait),
@@ -152,7 +162,7 @@ impl Handshake {
     /// Adds the likely cause to an error that came before the broker said a word that made sense.
     pub(super) fn explain(&self, error: Error) -> Error {
         match (self.awaiting, error.kind()) {
-            (Awaiting::Properties, ErrorKind::TooLarge | ErrorKind::Protocol) => Error::new(
+            (Awaiting::Properties, ErrorKind::Protocol) => Error::new(
                 ErrorKind::Protocol,
                 "the peer does not speak the stream protocol; its port is usually 5552, \
                  or 5551 with rabbitmq-stream+tls://",

@@ -2,10 +2,10 @@
 
 use bytes::BytesMut;
 
-use super::{Connection, Incoming, ServerInfo};
+use super::{Connection, ConnectionEvent, ServerInfo};
 use crate::buffer::WriteQueue;
 use crate::machine::{Action, ConnId, Input, Machine, Output, RequestId};
-use crate::stream::config::{Config, Login};
+use crate::stream::Config;
 use crate::stream::wire::{ClientFrame, Request, Response, ServerFrame};
 use crate::time::Time;
 use crate::{Error, ErrorKind, Result, Statistics};
@@ -19,13 +19,14 @@ pub struct ConnectionMachine {
     config: Config,
     /// The connection, or why it ended.
     connection: Result<Connection<RequestId>>,
+    conn: ConnId,
     dialled: usize,
-    output: Output<ConnectionEvent>,
+    output: Output<ConnectionMachineEvent>,
 }
 
 /// What a [`ConnectionMachine`] has to tell.
 #[derive(Debug)]
-pub enum ConnectionEvent {
+pub enum ConnectionMachineEvent {
     /// The handshake is done, and commands may be sent.
     Opened(ServerInfo),
     /// The response to a request, whatever its code, or why there will be none.
@@ -41,16 +42,13 @@ pub enum ConnectionEvent {
 impl ConnectionMachine {
     /// Starts to connect.
     pub fn new(config: Config, now: Time) -> Result<Self> {
-        config.validate()?;
-        if matches!(config.login, Login::AwaitingSecret { .. }) {
-            return Err(Error::invalid("a raw connection takes credentials, not a token source"));
-        }
+        let connection = Connection::new(&config, config.endpoints[0].clone(), now)?;
         let mut output = Output::default();
-        let connection = Connection::dial(now, &config, config.endpoints[0].clone(), &mut output);
-        Ok(Self { config, connection: Ok(connection), dialled: 1, output })
+        let conn = output.connect(connection.endpoint().clone());
+        Ok(Self { config, connection: Ok(connection), conn, dialled: 1, output })
     }
 
-    /// Sends a command. [`ConnectionEvent::Answered`] follows, by the request timeout.
+    /// Sends a command. [`ConnectionMachineEvent::Answered`] follows, by the request timeout.
     pub fn request(&mut self, now: Time, request: Request) -> Result<RequestId> {
         let id = self.output.next_request();
         self.connection()?.request(now, request, id).map_err(|(_, error)| error)?;
@@ -60,9 +58,6 @@ impl ConnectionMachine {
 
     /// Sends a frame that gets no response, such as Publish or Credit.
     pub fn send(&mut self, frame: &ClientFrame) -> Result<()> {
-        if matches!(frame, ClientFrame::Request { .. }) {
-            return Err(Error::invalid("use `request`, which chooses the correlation id"));
-        }
         self.connection()?.send(frame)?;
         self.ask_to_transmit();
         Ok(())
@@ -74,9 +69,10 @@ impl ConnectionMachine {
     }
 
     /// Stops or resumes reading, without taking the silence for a dead peer.
-    pub fn set_reading(&mut self, now: Time, is_reading: bool) {
+    pub fn set_listening(&mut self, now: Time, is_listening: bool) {
         if let Ok(connection) = &mut self.connection {
-            connection.set_reading(now, is_reading, &mut self.output);
+            connection.set_listening(now, is_listening);
+            self.output.set_listening(self.conn, is_listening);
         }
     }
 
@@ -90,21 +86,25 @@ impl ConnectionMachine {
     }
 
     fn is_current(&self, conn: ConnId) -> bool {
-        self.connection.as_ref().is_ok_and(|connection| connection.id() == conn)
+        self.connection.is_ok() && self.conn == conn
     }
 
     /// Repeats `step` until it has no more to tell.
     fn run(
         &mut self,
         now: Time,
-        mut step: impl FnMut(&mut Connection<RequestId>) -> Result<Option<Incoming<RequestId>>>,
+        mut step: impl FnMut(&mut Connection<RequestId>) -> Result<Option<ConnectionEvent<RequestId>>>,
     ) {
         while let Ok(connection) = &mut self.connection {
             match step(connection) {
                 Ok(Some(incoming)) => self.output.emit(match incoming {
-                    Incoming::Opened => ConnectionEvent::Opened(connection.server().clone()),
-                    Incoming::Answer(id, answer) => ConnectionEvent::Answered(id, answer),
-                    Incoming::Pushed(frame) => ConnectionEvent::Pushed(frame),
+                    ConnectionEvent::Opened => {
+                        ConnectionMachineEvent::Opened(connection.server().clone())
+                    }
+                    ConnectionEvent::Answered(id, answer) => {
+                        ConnectionMachineEvent::Answered(id, answer)
+                    }
+                    ConnectionEvent::Pushed(frame) => ConnectionMachineEvent::Pushed(frame),
                 }),
                 Ok(None) => return self.ask_to_transmit(),
                 Err(error) => return self.fail(now, error),
@@ -113,8 +113,8 @@ impl ConnectionMachine {
     }
 
     fn ask_to_transmit(&mut self) {
-        if let Some(connection) = self.connection.as_ref().ok().filter(|c| c.queued_bytes() > 0) {
-            self.output.transmit(connection.id());
+        if self.connection.as_ref().is_ok_and(Connection::wants_transmit) {
+            self.output.transmit(self.conn);
         }
     }
 
@@ -122,8 +122,9 @@ impl ConnectionMachine {
         let Ok(connection) = &mut self.connection else { return };
         match self.config.endpoints.get(self.dialled) {
             Some(next) if connection.is_opening() && error.kind() != ErrorKind::Closed => {
-                self.output.act(Action::Close(connection.id()));
-                *connection = Connection::dial(now, &self.config, next.clone(), &mut self.output);
+                self.output.act(Action::Close(self.conn));
+                self.conn = self.output.connect(next.clone());
+                *connection = Connection::unchecked(&self.config, next.clone(), now);
                 self.dialled += 1;
             }
             _ => {
@@ -137,24 +138,27 @@ impl ConnectionMachine {
         let Ok(connection) = std::mem::replace(&mut self.connection, Err(cause.clone())) else {
             return;
         };
-        self.output.act(Action::Close(connection.id()));
+        self.output.act(Action::Close(self.conn));
         for id in connection.into_unanswered() {
-            self.output.emit(ConnectionEvent::Answered(id, Err(cause.clone())));
+            self.output.emit(ConnectionMachineEvent::Answered(id, Err(cause.clone())));
         }
-        self.output.emit(ConnectionEvent::Closed(cause));
+        self.output.emit(ConnectionMachineEvent::Closed(cause));
     }
 }
 
 impl Machine for ConnectionMachine {
-    type Event = ConnectionEvent;
+    type Event = ConnectionMachineEvent;
 
     fn handle(&mut self, now: Time, input: Input) {
         match input {
             Input::Tick => self.run(now, |connection| connection.tick(now)),
             Input::Connected(conn) if self.is_current(conn) => {
                 let Ok(connection) = &mut self.connection else { return };
-                match connection.connected(&mut self.output) {
-                    Ok(()) => self.ask_to_transmit(),
+                match connection.connected() {
+                    Ok(tls) => {
+                        tls.into_iter().for_each(|tls| self.output.act(Action::Upgrade(conn, tls)));
+                        self.ask_to_transmit();
+                    }
                     Err(error) => self.fail(now, error),
                 }
             }
@@ -172,8 +176,8 @@ impl Machine for ConnectionMachine {
 
     fn transmit(&mut self, now: Time, conn: ConnId, out: &mut WriteQueue) {
         if self.is_current(conn) {
-            self.output.emit(ConnectionEvent::Transmitted);
-            self.run(now, |connection| connection.transmit(now, false, out).map(|()| None));
+            self.output.emit(ConnectionMachineEvent::Transmitted);
+            self.run(now, |connection| connection.transmit(now, out).map(|()| None));
         }
     }
 
@@ -181,7 +185,7 @@ impl Machine for ConnectionMachine {
         self.output.poll_action()
     }
 
-    fn poll_event(&mut self) -> Option<ConnectionEvent> {
+    fn poll_event(&mut self) -> Option<ConnectionMachineEvent> {
         self.output.poll_event()
     }
 

@@ -10,25 +10,38 @@ use bytes::BytesMut;
 
 pub use self::handshake::{Feature, ServerInfo};
 use self::handshake::{Handshake, Step};
-pub use self::machine::{ConnectionEvent, ConnectionMachine};
-use super::Config;
+pub use self::machine::{ConnectionMachine, ConnectionMachineEvent};
+use super::config::{Config, Login};
 use super::wire::{ClientFrame, Code, Request, Response, ServerFrame, split_frame};
 use crate::buffer::WriteQueue;
 use crate::heartbeat::Heartbeat;
-use crate::machine::{Action, ConnId, Layer, Output};
+use crate::machine::Layer;
 use crate::time::{Time, earliest};
 use crate::{Endpoint, Error, ErrorKind, Result, Tls};
 
-const MAX_HANDSHAKE_FRAME_BYTES: usize = 64 << 10;
 /// Nothing depends on the reply to Close, so it is not worth a long wait.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// One connection. Each request carries a tag of the type `T`, which comes back with its answer.
+/// The state of one socket that you open yourself: handshake, heartbeats and correlation ids.
 ///
-/// Any error from it means that the connection is over.
+/// Each request carries a tag of the type `T`, which comes back with its answer. An error from
+/// `connected`, `receive`, `transmit` or `tick` means that the connection is over: close the socket,
+/// and pass the error through [`explain`](Self::explain).
+///
+/// ```
+/// # use tickmq_core::stream::{Config, Connection};
+/// # use tickmq_core::{Endpoint, buffer::WriteQueue, time::Time};
+/// let broker = Endpoint::new("localhost", 5552);
+/// let mut connection = Connection::<()>::new(&Config::new(broker.clone()), broker, Time::ZERO)?;
+/// assert!(connection.connected()?.is_none(), "this configuration asks for no TLS");
+///
+/// let mut out = WriteQueue::default();
+/// connection.transmit(Time::ZERO, &mut out)?;
+/// assert!(!out.is_empty() && !connection.is_open());
+/// # Ok::<(), tickmq_core::Error>(())
+/// ```
 #[derive(Debug)]
-pub(super) struct Connection<T> {
-    id: ConnId,
+pub struct Connection<T> {
     endpoint: Endpoint,
     tls: Option<Tls>,
     phase: Phase,
@@ -61,24 +74,31 @@ enum Phase {
     },
 }
 
-/// What a connection has to tell.
+/// What a [`Connection`] has to tell.
 #[derive(Debug)]
-pub(super) enum Incoming<T> {
+pub enum ConnectionEvent<T> {
+    /// The handshake is done, and commands may be sent.
     Opened,
-    Answer(T, Result<Response>),
+    /// The response to the request with this tag, whatever its code, or its timeout.
+    Answered(T, Result<Response>),
+    /// A frame that the broker sent unasked. A Close is answered for you; a ConsumerUpdate is not.
     Pushed(ServerFrame),
 }
 
 impl<T> Connection<T> {
-    pub(super) fn dial<E>(
-        now: Time,
-        config: &Config,
-        to: Endpoint,
-        output: &mut Output<E>,
-    ) -> Self {
+    /// A connection whose socket you are opening to `to`. The connect timeout runs from `now`.
+    pub fn new(config: &Config, to: Endpoint, now: Time) -> Result<Self> {
+        config.validate()?;
+        if matches!(config.login, Login::AwaitingSecret { .. }) {
+            return Err(Error::invalid("a raw connection takes credentials, not a token source"));
+        }
+        Ok(Self::unchecked(config, to, now))
+    }
+
+    /// As `new`, for a configuration that was validated.
+    pub(super) fn unchecked(config: &Config, to: Endpoint, now: Time) -> Self {
         let handshake = Box::new(Handshake::new(config));
         Self {
-            id: output.connect(to.clone()),
             endpoint: to,
             tls: config.tls.clone(),
             phase: Phase::Opening { handshake, deadline: now + config.connect_timeout },
@@ -93,16 +113,13 @@ impl<T> Connection<T> {
         }
     }
 
-    pub(super) fn id(&self) -> ConnId {
-        self.id
-    }
-
     /// The address that was dialled.
-    pub(super) fn endpoint(&self) -> &Endpoint {
+    pub fn endpoint(&self) -> &Endpoint {
         &self.endpoint
     }
 
-    pub(super) fn server(&self) -> &ServerInfo {
+    /// What the handshake has told of the broker.
+    pub fn server(&self) -> &ServerInfo {
         &self.server
     }
 
@@ -110,31 +127,32 @@ impl<T> Connection<T> {
         matches!(self.phase, Phase::Opening { .. })
     }
 
-    pub(super) fn is_open(&self) -> bool {
+    /// Whether the handshake is done and neither side has begun to close.
+    pub fn is_open(&self) -> bool {
         matches!(self.phase, Phase::Open)
     }
 
-    pub(super) fn queued_bytes(&self) -> usize {
+    /// Whether [`transmit`](Self::transmit) has something to write.
+    pub fn wants_transmit(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
+    /// The bytes that wait for [`transmit`](Self::transmit). Bounding them is the caller's job.
+    pub fn queued_bytes(&self) -> usize {
         self.outgoing.len()
     }
 
-    /// Starts the handshake on a socket that has just opened.
-    pub(super) fn connected<E>(&mut self, output: &mut Output<E>) -> Result<()> {
-        let Phase::Opening { handshake, .. } = &mut self.phase else { return Ok(()) };
-        if let Some(tls) = self.tls.clone() {
-            output.act(Action::Upgrade(self.id, Layer::Tls(tls, self.endpoint.clone())));
-        }
+    /// Starts the handshake on a socket that has just opened. Returns the TLS layer that all bytes
+    /// must pass through, if the configuration asks for one.
+    pub fn connected(&mut self) -> Result<Option<Layer>> {
+        let Phase::Opening { handshake, .. } = &mut self.phase else { return Ok(None) };
         let first = handshake.start();
-        self.send_request(first).map(drop)
+        self.send_request(first)?;
+        Ok(self.tls.clone().map(|tls| Layer::Tls(tls, self.endpoint.clone())))
     }
 
     /// Queues a request. If it is refused, the tag comes back and the connection lives.
-    pub(super) fn request(
-        &mut self,
-        now: Time,
-        request: Request,
-        tag: T,
-    ) -> Result<(), (T, Error)> {
+    pub fn request(&mut self, now: Time, request: Request, tag: T) -> Result<(), (T, Error)> {
         let key = request.key();
         match self.require_open().and_then(|()| self.send_request(request)) {
             Ok(correlation) => {
@@ -146,12 +164,15 @@ impl<T> Connection<T> {
     }
 
     /// Queues a frame that gets no response. If it is refused, the connection lives.
-    pub(super) fn send(&mut self, frame: &ClientFrame) -> Result<()> {
+    pub fn send(&mut self, frame: &ClientFrame) -> Result<()> {
+        if matches!(frame, ClientFrame::Request { .. }) {
+            return Err(Error::invalid("use `request`, which chooses the correlation id"));
+        }
         self.require_open().and_then(|()| self.queue(frame))
     }
 
     /// Starts a graceful close. Returns `false` if there is nothing to be graceful about.
-    pub(super) fn close(&mut self, now: Time) -> bool {
+    pub fn close(&mut self, now: Time) -> bool {
         if self.is_open() {
             self.phase = Phase::Closing { deadline: now + CLOSE_TIMEOUT };
             let close = Request::Close { code: Code::OK, reason: "OK".to_owned() };
@@ -160,22 +181,17 @@ impl<T> Connection<T> {
         !self.is_opening()
     }
 
-    /// Stops or resumes reading.
-    pub(super) fn set_reading<E>(&mut self, now: Time, is_reading: bool, output: &mut Output<E>) {
-        self.heartbeat.set_listening(now, is_reading);
-        output.act(if is_reading {
-            Action::ResumeReads(self.id)
-        } else {
-            Action::PauseReads(self.id)
-        });
+    /// Says whether the socket is being read, so that silence is not taken for a dead peer.
+    pub fn set_listening(&mut self, now: Time, is_listening: bool) {
+        self.heartbeat.set_listening(now, is_listening);
     }
 
     /// Takes frames off `bytes` until one has something to tell.
-    pub(super) fn receive(
+    pub fn receive(
         &mut self,
         now: Time,
         bytes: &mut BytesMut,
-    ) -> Result<Option<Incoming<T>>> {
+    ) -> Result<Option<ConnectionEvent<T>>> {
         self.heartbeat.note_read(now);
         while let Some(frame) = self.read_frame(bytes)? {
             let incoming = match &mut self.phase {
@@ -193,15 +209,15 @@ impl<T> Connection<T> {
         Ok(None)
     }
 
-    /// Appends what is queued. `has_more` says that the caller is about to append frames too.
-    pub(super) fn transmit(
-        &mut self,
-        now: Time,
-        has_more: bool,
-        out: &mut WriteQueue,
-    ) -> Result<()> {
-        if has_more || !self.outgoing.is_empty() {
-            self.heartbeat.note_write(now);
+    /// Notes that the caller writes frames of its own, which make a heartbeat needless.
+    pub(super) fn note_write(&mut self, now: Time) {
+        self.heartbeat.note_write(now);
+    }
+
+    /// Appends what is queued. Write `out` also after an error: it holds the reply to a Close.
+    pub fn transmit(&mut self, now: Time, out: &mut WriteQueue) -> Result<()> {
+        if self.wants_transmit() {
+            self.note_write(now);
         }
         out.append(&mut self.outgoing);
         match &self.phase {
@@ -211,7 +227,7 @@ impl<T> Connection<T> {
     }
 
     /// Sees to the timers. Call it again while it returns a request that has timed out.
-    pub(super) fn tick(&mut self, now: Time) -> Result<Option<Incoming<T>>> {
+    pub fn tick(&mut self, now: Time) -> Result<Option<ConnectionEvent<T>>> {
         if !self.is_open() {
             if self.deadline().is_some_and(|deadline| deadline <= now) {
                 let port = if self.tls.is_some() { "TLS stream port" } else { "stream port" };
@@ -228,11 +244,12 @@ impl<T> Connection<T> {
         Ok(overdue.map(|entry| {
             let message = format!("no reply in {:?}", self.request_timeout);
             let error = Error::new(ErrorKind::Timeout, message).at(&self.endpoint);
-            Incoming::Answer(entry.remove().2, Err(error))
+            ConnectionEvent::Answered(entry.remove().2, Err(error))
         }))
     }
 
-    pub(super) fn deadline(&self) -> Option<Time> {
+    /// When [`tick`](Self::tick) is due.
+    pub fn deadline(&self) -> Option<Time> {
         match self.phase {
             Phase::Open => {
                 earliest(self.heartbeat.deadline(), self.pending.values().next().map(|p| p.0))
@@ -244,7 +261,7 @@ impl<T> Connection<T> {
     }
 
     /// The best account of why the connection ended with `error`.
-    pub(super) fn explain(&self, error: Error) -> Error {
+    pub fn explain(&self, error: Error) -> Error {
         match &self.phase {
             Phase::Dismissed { cause, .. } => cause.clone(),
             Phase::Closing { .. } => Error::closed("connection"),
@@ -255,18 +272,22 @@ impl<T> Connection<T> {
     }
 
     /// The tags of the requests that will now never be answered.
-    pub(super) fn into_unanswered(self) -> impl Iterator<Item = T> {
+    pub fn into_unanswered(self) -> impl Iterator<Item = T> {
         self.pending.into_values().map(|(.., tag)| tag)
     }
 
     fn read_frame(&self, bytes: &mut BytesMut) -> Result<Option<ServerFrame>> {
-        let limit =
-            if self.is_opening() { MAX_HANDSHAKE_FRAME_BYTES } else { self.max_frame_bytes };
-        let frame = split_frame(bytes, limit)?;
+        if let Phase::Opening { handshake, .. } = &self.phase
+            && !handshake.recognises(bytes)?
+        {
+            return Ok(None);
+        }
+        let frame = split_frame(bytes, self.max_frame_bytes)
+            .map_err(|error| error.context("max_frame_bytes"))?;
         Ok(frame.map(ServerFrame::decode).transpose()?)
     }
 
-    fn take_step(&mut self, now: Time, step: Step) -> Result<Option<Incoming<T>>> {
+    fn take_step(&mut self, now: Time, step: Step) -> Result<Option<ConnectionEvent<T>>> {
         match step {
             Step::Wait => {}
             Step::Request(request) => _ = self.send_request(request)?,
@@ -277,13 +298,17 @@ impl<T> Connection<T> {
             Step::Done => {
                 self.phase = Phase::Open;
                 self.heartbeat = Heartbeat::new(self.server.heartbeat, now);
-                return Ok(Some(Incoming::Opened));
+                return Ok(Some(ConnectionEvent::Opened));
             }
         }
         Ok(None)
     }
 
-    fn handle_frame(&mut self, now: Time, frame: ServerFrame) -> Result<Option<Incoming<T>>> {
+    fn handle_frame(
+        &mut self,
+        now: Time,
+        frame: ServerFrame,
+    ) -> Result<Option<ConnectionEvent<T>>> {
         match frame {
             ServerFrame::Response { correlation, response } => {
                 if !self.is_open() && correlation == self.last_correlation {
@@ -295,7 +320,7 @@ impl<T> Connection<T> {
                 }
                 // An unknown id belongs to a request that has timed out.
                 let answered = self.pending.remove(&correlation);
-                return Ok(answered.map(|(.., tag)| Incoming::Answer(tag, Ok(response))));
+                return Ok(answered.map(|(.., tag)| ConnectionEvent::Answered(tag, Ok(response))));
             }
             ServerFrame::Close { correlation, code, ref reason } => {
                 self.queue(&ClientFrame::CloseReply { correlation, code: Code::OK })?;
@@ -309,7 +334,7 @@ impl<T> Connection<T> {
             }
             _ => {}
         }
-        Ok(Some(Incoming::Pushed(frame)))
+        Ok(Some(ConnectionEvent::Pushed(frame)))
     }
 
     fn require_open(&self) -> Result<()> {

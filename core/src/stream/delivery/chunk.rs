@@ -142,10 +142,7 @@ impl Chunk {
                 Ok(Some(delivery)) if self.cursor.source.claim(delivery.offset, Mark::Held) => {
                     return Some(Ok(delivery));
                 }
-                Err(error)
-                    if (first..self.next_offset)
-                        .all(|at| self.cursor.source.claim(at, Mark::Passed)) =>
-                {
+                Err(error) if self.cursor.source.pass(first..self.next_offset) => {
                     return Some(Err(error));
                 }
                 // The rest was revoked.
@@ -212,6 +209,10 @@ impl Source {
     #[inline]
     fn claim(&self, offset: u64, mark: Mark) -> bool {
         self.progress.as_ref().is_none_or(|progress| progress.claim(offset, mark))
+    }
+
+    fn pass(&self, offsets: Range<u64>) -> bool {
+        self.progress.as_ref().is_none_or(|progress| progress.claim_all(offsets, Mark::Passed))
     }
 
     /// The message at `range`, unless the filter drops it.

@@ -12,7 +12,7 @@ use bytes::Bytes;
 pub use self::chunk::{BadMessage, Chunk};
 pub(super) use self::progress::{Mark, Progress};
 use super::Filter;
-use super::message::{Layout, MessageView, Timestamp};
+use super::message::{Layout, MessageView, Nesting, Timestamp};
 
 /// One received message. Cloning it copies nothing.
 ///
@@ -44,6 +44,7 @@ pub(crate) struct Reading {
     pub(super) filter: Option<Filter>,
     pub(super) is_raw: bool,
     pub(super) max_inflated_bytes: usize,
+    pub(super) nesting: Nesting,
 }
 
 impl Delivery {
@@ -61,7 +62,7 @@ impl Delivery {
     /// The whole message, with its properties and other sections, each decoded when asked for.
     #[inline]
     pub fn message(&self) -> MessageView<'_> {
-        MessageView::new(self.encoded(), self.layout)
+        MessageView::new(self.encoded(), self.layout).within(self.source.reading.nesting)
     }
 
     /// Its position in the stream. Offsets rise, with gaps.

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::network::Question;
 use crate::stream::StreamOptions;
 use crate::stream::options::{check_new_stream_name, check_reference, check_stream_name};
-use crate::stream::routing::partition_names;
 use crate::stream::wire::{Broker, Code, Reply, Request, Response, StreamMetadata};
 use crate::{Endpoint, Error, ErrorKind, Result};
 
@@ -18,8 +17,8 @@ pub enum Command {
     CreateStream { stream: String, options: StreamOptions },
     /// Deletes a stream.
     DeleteStream { stream: String },
-    /// Creates a super stream with a partition `name-key` for each binding key. If the name or a
-    /// partition's is taken, it changes nothing and succeeds: ask for `Partitions` to be sure.
+    /// Creates a super stream with a partition `name-key` for each binding key. One that exists
+    /// with those partitions is fine.
     CreateSuperStream { name: String, binding_keys: Vec<String>, options: StreamOptions },
     /// Deletes a super stream and its partitions.
     DeleteSuperStream { name: String },
@@ -95,7 +94,8 @@ impl Command {
                 Request::Create { stream, arguments }
             }
             Self::CreateSuperStream { name, binding_keys, options } => {
-                let partitions = partition_names(&name, &binding_keys);
+                let partitions =
+                    Vec::from_iter(binding_keys.iter().map(|key| format!("{name}-{key}")));
                 for name in partitions.iter().chain([&name]) {
                     check_new_stream_name(name, virtual_host)?;
                 }
@@ -139,7 +139,7 @@ impl Answer {
     pub(super) fn from_response(Response { code, reply }: Response) -> Result<Self> {
         use Reply::{Create, CreateSuperStream};
         Ok(match (code, reply) {
-            (Code::STREAM_ALREADY_EXISTS, Create {} | CreateSuperStream {}) => Self::Done,
+            (Code::STREAM_ALREADY_EXISTS, Create {}) => Self::Done,
             (Code::PRECONDITION_FAILED, Create {} | CreateSuperStream {}) => {
                 return Err(
                     Error::from(code).context("it exists with other options, or one is refused")
@@ -171,6 +171,22 @@ impl Answer {
             _ => return Err(code.into()),
         })
     }
+}
+
+/// The answer to creating a super stream whose name is taken, given the partitions that it has.
+pub(super) fn check_partitions(wanted: &[String], found: Result<Answer>) -> Result<Answer> {
+    let fault = match found {
+        Ok(Answer::Streams(found)) if found != wanted => {
+            format!("it exists with the partitions {found:?}")
+        }
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            "another stream has the name of one of its partitions".to_owned()
+        }
+        // A user may be allowed to create a super stream and not to look at it.
+        Err(error) if error.kind() != ErrorKind::AccessRefused => return Err(error),
+        _ => return Ok(Answer::Done),
+    };
+    Err(Error::new(ErrorKind::Conflict, fault))
 }
 
 fn topology(brokers: &[Broker], streams: &[StreamMetadata]) -> Result<Topology> {

@@ -10,6 +10,7 @@ mod network;
 mod producer;
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -36,6 +37,8 @@ use crate::{Error, ErrorKind, Result, Secret, Statistics};
 pub struct ClientMachine {
     net: Network,
     producers: BTreeMap<ProducerId, Producer>,
+    /// The producers that have a name, by stream and name, oldest first.
+    named: BTreeMap<(String, String), Vec<ProducerId>>,
     consumers: BTreeMap<ConsumerId, Consumer>,
 }
 
@@ -44,7 +47,12 @@ impl ClientMachine {
     pub fn new(config: Config, seed: u64, now: Time) -> Result<Self> {
         config.validate()?;
         let net = Network::new(config, seed, now);
-        Ok(Self { net, producers: BTreeMap::new(), consumers: BTreeMap::new() })
+        Ok(Self {
+            net,
+            producers: BTreeMap::new(),
+            named: BTreeMap::new(),
+            consumers: BTreeMap::new(),
+        })
     }
 
     /// Manages or asks about streams.
@@ -89,13 +97,16 @@ impl ClientMachine {
         let (id, request) = (self.net.output.next_producer(), self.net.output.next_request());
         let mut producer = Producer::new(id, stream, options, request);
         // Two at once would number their messages alike, and the broker would drop half.
-        let mut twins = self.producers.values().filter(|other| other.is_twin_of(&producer));
-        if twins.clone().any(|twin| !twin.is_closing()) {
+        let twins = self.twins_of(&producer);
+        if twins.iter().any(|twin| !self.producers[twin].is_closing()) {
             let message = "this client already has a producer of that name for the stream";
             return Err(Error::new(ErrorKind::Conflict, message).about(stream));
         }
-        if twins.next().is_none() {
+        if twins.is_empty() {
             producer.start(now, &mut self.net);
+        }
+        if let Some(identity) = producer.identity() {
+            self.named.entry(identity).or_default().push(id);
         }
         self.producers.insert(id, producer);
         self.deliver_notices(now);
@@ -215,13 +226,32 @@ impl ClientMachine {
     ) -> Option<T> {
         let producer = self.producers.get_mut(&id)?;
         let result = step(producer, &mut self.net);
-        if producer.finish_if_drained(now, &mut self.net)
-            && let Some(closed) = self.producers.remove(&id)
-            && let Some(successor) = self.producers.values_mut().find(|p| p.is_twin_of(&closed))
+        if producer.finish_if_drained(now, &mut self.net) {
+            self.remove_producer(now, id);
+        }
+        Some(result)
+    }
+
+    /// Forgets a producer that has closed, and starts the one that waits for its name.
+    fn remove_producer(&mut self, now: Time, id: ProducerId) {
+        let Some(closed) = self.producers.remove(&id) else { return };
+        if let Some(Entry::Occupied(mut ids)) = closed.identity().map(|it| self.named.entry(it)) {
+            ids.get_mut().retain(|&other| other != id);
+            if ids.get().is_empty() {
+                ids.remove();
+            }
+        }
+        if let Some(successor) = self.twins_of(&closed).first()
+            && let Some(successor) = self.producers.get_mut(successor)
         {
             successor.start(now, &mut self.net);
         }
-        Some(result)
+    }
+
+    fn twins_of(&self, producer: &Producer) -> Vec<ProducerId> {
+        let named = producer.identity().and_then(|identity| self.named.get(&identity));
+        let is_twin = |id: &ProducerId| self.producers[id].is_twin_of(producer);
+        named.into_iter().flatten().copied().filter(is_twin).collect()
     }
 
     fn with_consumer<T>(

@@ -3,44 +3,46 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::encoding::{DESCRIBED, Raw, code_for_size, put_size_and_count};
+use super::encoding::{ARRAY, DESCRIBED, LIST, MAP, Raw, code_for_size, put_size_and_count};
 use super::value::Value;
 use crate::buffer::{Malformed, Reader};
 use crate::{Error, Result};
 
-/// The default of [`Nesting::max_depth`], and the limit for values to send.
-pub const MAX_DEPTH: usize = 64;
-
-/// The default of [`Nesting::max_zero_width_elements`], and the limit for values to send.
-pub const MAX_ZERO_WIDTH_ELEMENTS: usize = 1024;
-
 const ODD_MAP: Malformed = Malformed("a map has a key without a value");
 
-/// The limits on values that hold other values, for [`MessageView::within`](super::MessageView::within).
+/// The limits on received values that hold other values. A consumer takes them from its
+/// [`Config`](crate::stream::Config). A message to send is bounded by its size alone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Nesting {
-    /// How deeply lists, maps, arrays and described values may nest. Each level takes stack.
+    /// How deeply lists, maps, arrays and described values may nest: 64 by default. Each level
+    /// takes stack.
     pub max_depth: usize,
-    /// The longest array of elements that take no bytes, such as nulls. Its size does not bound it.
+    /// The longest array of elements that take no bytes, such as nulls: 1,024 by default. Its size
+    /// does not bound it.
     pub max_zero_width_elements: usize,
 }
 
 impl Default for Nesting {
     #[inline]
     fn default() -> Self {
-        Self { max_depth: MAX_DEPTH, max_zero_width_elements: MAX_ZERO_WIDTH_ELEMENTS }
+        Self { max_depth: 64, max_zero_width_elements: 1024 }
     }
 }
 
 impl Nesting {
     fn inner(self) -> Result<Self, Malformed> {
-        let max_depth = self.max_depth.checked_sub(1).ok_or(Malformed("values nest too deeply"))?;
+        let max_depth = self
+            .max_depth
+            .checked_sub(1)
+            .ok_or(Malformed("values nest deeper than max_nesting"))?;
         Ok(Self { max_depth, ..self })
     }
 
     fn check_length(self, elements: Cursor<'_>) -> Result<Cursor<'_>, Malformed> {
         if elements.left > elements.reader.rest().len().max(self.max_zero_width_elements) {
-            return Err(Malformed("an array has more elements than bytes"));
+            return Err(Malformed(
+                "an array has more elements than bytes, and than max_zero_width_elements",
+            ));
         }
         Ok(elements)
     }
@@ -124,7 +126,7 @@ impl Array<'_> {
 
     /// The elements, without their descriptor.
     pub fn iter(&self) -> impl Iterator<Item = Value<'_>> {
-        self.open(|_| Ok(())).into_iter().flat_map(Cursor::values)
+        self.0.cursor().elements(|_| Ok(())).into_iter().flat_map(Cursor::values)
     }
 
     /// The descriptor that the elements share.
@@ -152,25 +154,7 @@ impl Array<'_> {
         if count == 0 {
             Value::Null.encode(&mut bytes);
         }
-        let array = Self(Items { count, bytes: bytes.into() });
-        let elements = array.open(|_| Ok(())).and_then(|all| Nesting::default().check_length(all));
-        elements.map_err(|malformed| Error::invalid(malformed.0))?;
-        Ok(array)
-    }
-
-    /// Reads the constructor, and gives a cursor over the elements that follow it.
-    fn open(
-        &self,
-        mut on_descriptor: impl FnMut(Raw<'_>) -> Result<(), Malformed>,
-    ) -> Result<Cursor<'_>, Malformed> {
-        let mut cursor = self.0.cursor();
-        let code = loop {
-            match cursor.reader.u8()? {
-                DESCRIBED => on_descriptor(Raw::read(&mut cursor.reader)?)?,
-                code => break code,
-            }
-        };
-        Ok(Cursor { shared_code: Some(code), ..cursor })
+        Ok(Self(Items { count, bytes: bytes.into() }))
     }
 }
 
@@ -244,29 +228,43 @@ by_content! {
     Described => |described| described.iter(),
 }
 
-type Rule<'r> = &'r dyn Fn(&Value<'_>) -> Result<(), Malformed>;
-
 impl Value<'_> {
-    /// Checks that everything inside decodes, and that `rule` holds for it and for this value.
-    pub(super) fn check_nested(&self, limits: Nesting, rule: Rule<'_>) -> Result<(), Malformed> {
-        let check =
-            |raw: Raw<'_>| Value::decode_outermost(raw)?.check_nested(limits.inner()?, rule);
-        let mut cursor = match self {
+    /// Checks that everything inside decodes, within `limits`.
+    pub(super) fn check_nested(&self, limits: Nesting) -> Result<(), Malformed> {
+        let check = |raw: Raw<'_>| Value::decode_outermost(raw)?.check_nested(limits.inner()?);
+        let cursor = match self {
             Self::Map(Map(items)) if items.count % 2 == 1 => return Err(ODD_MAP),
             Self::List(List(items)) | Self::Map(Map(items)) => items.cursor(),
             Self::Described(described) => described.0.cursor(),
-            Self::Array(array) => limits.check_length(array.open(check)?)?,
-            _ => return rule(self),
+            Self::Array(array) => limits.check_length(array.0.cursor().elements(check)?)?,
+            _ => return Ok(()),
         };
-        if cursor.reader.is_empty() {
-            // Elements of no width are all alike.
-            cursor.left = cursor.left.min(1);
+        cursor.for_each_distinct(check)
+    }
+
+    /// Checks `rule` for this value and all inside it. It does not recurse, so any depth will do.
+    pub(super) fn check_all(
+        &self,
+        rule: impl Fn(&Value<'_>) -> Result<(), Malformed>,
+    ) -> Result<(), Malformed> {
+        let mut encoded = Vec::new();
+        self.encode(&mut encoded);
+        let mut unchecked = vec![Raw::read(&mut Reader::new(&encoded))?];
+        while let Some(raw) = unchecked.pop() {
+            rule(&Value::decode_outermost(raw)?)?;
+            let mut check_later = |inner| {
+                unchecked.push(inner);
+                Ok(())
+            };
+            let cursor = match raw.family() {
+                LIST | MAP => Cursor::from(raw.counted()?),
+                ARRAY => Cursor::from(raw.counted()?).elements(&mut check_later)?,
+                DESCRIBED => Cursor::from((2, raw.content)),
+                _ => continue,
+            };
+            cursor.for_each_distinct(check_later)?;
         }
-        cursor.try_for_each(|raw| check(raw?))?;
-        if !cursor.reader.is_empty() {
-            return Err(Malformed("a list, map or array is longer than its items"));
-        }
-        rule(self)
+        Ok(())
     }
 }
 
@@ -324,6 +322,32 @@ impl<'a> Cursor<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// Takes the items as an array's: reads their constructor, and stops at the first element.
+    fn elements(
+        mut self,
+        mut on_descriptor: impl FnMut(Raw<'a>) -> Result<(), Malformed>,
+    ) -> Result<Self, Malformed> {
+        loop {
+            match self.reader.u8()? {
+                DESCRIBED => on_descriptor(Raw::read(&mut self.reader)?)?,
+                code => return Ok(Self { shared_code: Some(code), ..self }),
+            }
+        }
+    }
+
+    /// Visits the items, but only one of those that have no width, since they are all alike.
+    fn for_each_distinct(
+        mut self,
+        mut visit: impl FnMut(Raw<'a>) -> Result<(), Malformed>,
+    ) -> Result<(), Malformed> {
+        if self.reader.is_empty() {
+            self.left = self.left.min(1);
+        }
+        self.try_for_each(|raw| visit(raw?))?;
+        let too_long = Malformed("a list, map or array is longer than its items");
+        self.reader.is_empty().then_some(()).ok_or(too_long)
     }
 
     /// The items were checked when they were decoded, or encoded here, so none is lost.

@@ -25,7 +25,7 @@ mod setters;
 mod value;
 mod view;
 
-pub use compound::{Array, Described, List, MAX_DEPTH, MAX_ZERO_WIDTH_ELEMENTS, Map, Nesting};
+pub use compound::{Array, Described, List, Map, Nesting};
 pub use fields::{Header, MessageId, Properties};
 pub use layout::{BodyKind, Layout};
 pub use outgoing::Message;

@@ -8,7 +8,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use super::compound::{List, Map};
 use super::encoding::{BINARY, WIDE, code_for_size, size_width};
 use super::fields::{Header, Properties};
-use super::layout::BodyKind;
+use super::layout::{BodyKind, Layout};
 use super::section::Section;
 use super::value::Value;
 use super::view::MessageView;
@@ -245,12 +245,14 @@ impl<'a> Message<'a> {
 
     /// Setters encode only what they have checked, so reading this cannot fail.
     fn view(&self) -> MessageView<'_> {
-        MessageView::of_sections(&self.sections)
+        MessageView::of_own(&self.sections, Layout::NO_BODY)
     }
 
     #[inline]
     fn encoded_body(&self) -> Option<MessageView<'_>> {
-        (self.form == Form::EncodedSections).then(|| MessageView::parse(&self.body).ok())?
+        let layout =
+            (self.form == Form::EncodedSections).then(|| Layout::scan(&self.body).ok())??;
+        Some(MessageView::of_own(&self.body, layout))
     }
 
     #[inline]

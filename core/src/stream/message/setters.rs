@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::compound::Cursor;
-use super::compound::Nesting;
 use super::encoding::{LIST, NULL, Raw, WIDE, code_for_size, put_size_and_count, size_width};
 use super::fields::MessageId;
 use super::outgoing::Message;
@@ -116,12 +115,8 @@ impl Message<'_> {
             Value::Symbol(name) if !name.is_ascii() => {
                 &Malformed("a symbol, such as a content type or an annotation's key, is not ASCII")
             }
-            _ if value.is_compound()
-                && value.check_nested(Nesting::default(), &check_sendable).is_err() =>
-            {
-                &Malformed(
-                    "a value nests too deeply, repeats a map's key or holds a symbol that is not ASCII",
-                )
+            _ if value.is_compound() && value.check_all(check_sendable).is_err() => {
+                &Malformed("a value repeats a map's key or holds a symbol that is not ASCII")
             }
             _ => return true,
         };

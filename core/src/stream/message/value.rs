@@ -192,7 +192,7 @@ impl<'a> Value<'a> {
     pub(super) fn decode(raw: Raw<'a>, limits: Nesting) -> Result<Self, Malformed> {
         let value = Self::decode_outermost(raw)?;
         if value.is_compound() {
-            value.check_nested(limits, &|_| Ok(()))?;
+            value.check_nested(limits)?;
         }
         Ok(value)
     }

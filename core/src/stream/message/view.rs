@@ -20,14 +20,15 @@ use crate::{Error, ErrorKind, Result};
 pub struct MessageView<'a> {
     encoded: &'a [u8],
     layout: Layout,
-    nesting: Nesting,
+    /// `None` for what this process has encoded, which needs no check.
+    nesting: Option<Nesting>,
 }
 
 impl<'a> MessageView<'a> {
     /// A view of `encoded`, which `layout` must have been made from.
     #[inline]
     pub fn new(encoded: &'a [u8], layout: Layout) -> Self {
-        Self { encoded, layout, nesting: Nesting::default() }
+        Self { encoded, layout, nesting: Some(Nesting::default()) }
     }
 
     /// A view of `encoded`, if it is a run of AMQP 1.0 sections.
@@ -36,7 +37,7 @@ impl<'a> MessageView<'a> {
         Ok(Self::new(encoded, Layout::scan(encoded).map_err(bad_message)?))
     }
 
-    /// The same view, whose values are read within other limits than the default.
+    /// The same view, whose values are read within other limits.
     ///
     /// ```
     /// # use tickmq_core::stream::message::{MessageView, Nesting};
@@ -44,9 +45,10 @@ impl<'a> MessageView<'a> {
     /// let value = view.within(Nesting { max_depth: 500, ..Nesting::default() }).value()?;
     /// # Ok::<(), tickmq_core::Error>(())
     /// ```
+    #[inline]
     #[must_use]
     pub fn within(self, nesting: Nesting) -> Self {
-        Self { nesting, ..self }
+        Self { nesting: Some(nesting), ..self }
     }
 
     /// The whole message, as it is stored.
@@ -140,23 +142,20 @@ impl<'a> MessageView<'a> {
             }
             _ => Message::from_value(self.value()?),
         };
-        // A message's getters cannot fail, so its fields must be of their types and within the
-        // default limits.
+        // A message's getters cannot fail, so its fields must be of their types.
         self.header().and(self.properties())?;
         for (section, _) in Section::ALL.into_iter().filter(|(section, _)| !section.is_body()) {
             if let Some(raw) = section.all_in(self.encoded).next() {
-                message.push_section(
-                    section,
-                    &Value::decode(raw, Nesting::default()).map_err(bad_message)?,
-                );
+                message.push_section(section, &self.decode(raw).map_err(bad_message)?);
             }
         }
         Ok(message)
     }
 
-    /// A view of sections that hold no body.
-    pub(super) fn of_sections(sections: &'a [u8]) -> Self {
-        Self::new(sections, Layout::NO_BODY)
+    /// A view of what a [`Message`] has encoded.
+    #[inline]
+    pub(super) fn of_own(encoded: &'a [u8], layout: Layout) -> Self {
+        Self { encoded, layout, nesting: None }
     }
 
     /// Shows the sections that are present.
@@ -177,7 +176,10 @@ impl<'a> MessageView<'a> {
 
     #[inline]
     fn decode(&self, raw: Raw<'a>) -> Result<Value<'a>, Malformed> {
-        Value::decode(raw, self.nesting)
+        match self.nesting {
+            Some(limits) => Value::decode(raw, limits),
+            None => Value::decode_outermost(raw),
+        }
     }
 
     fn checked_items(&self, raw: Raw<'a>) -> Result<Items<'a>> {

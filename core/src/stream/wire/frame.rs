@@ -158,6 +158,13 @@ impl ClientFrame {
 }
 
 impl ServerFrame {
+    /// Whether a broker may open with the frame that `bytes` start with, once its key is there.
+    pub(crate) fn may_come_first(bytes: &[u8]) -> Option<bool> {
+        let key = Reader::new(bytes.get(4..)?).u16().ok()?;
+        let properties = Request::PeerProperties { properties: Vec::new() }.key() | RESPONSE;
+        Some([properties, CLOSE, HEARTBEAT].contains(&key))
+    }
+
     /// Appends the frame. If a field is too long it fails and appends nothing.
     pub fn encode(&self, out: &mut WriteQueue) -> Result<()> {
         match self {

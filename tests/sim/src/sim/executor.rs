@@ -1,7 +1,7 @@
 //! Tasks on one thread, run in an order drawn from the seed.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -12,7 +12,8 @@ use fastrand::Rng;
 use tickmq_core::handle::lock;
 
 type Task = Pin<Box<dyn Future<Output = ()>>>;
-type ReadyList = Arc<Mutex<Vec<u64>>>;
+/// The woken tasks twice: as a list to draw from, and as a set that keeps each in it once.
+type ReadyList = Arc<Mutex<(Vec<u64>, BTreeSet<u64>)>>;
 
 pub(super) struct Executor {
     /// A task is taken out of its slot while it is polled.
@@ -33,8 +34,8 @@ impl Wake for TaskWaker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        let mut ready = lock(&self.ready);
-        if !ready.contains(&self.task) {
+        let (ready, woken) = &mut *lock(&self.ready);
+        if woken.insert(self.task) {
             ready.push(self.task);
         }
     }
@@ -72,9 +73,9 @@ impl Executor {
     }
 
     pub(super) fn next_ready(&self) -> Option<u64> {
-        let mut ready = lock(&self.ready);
+        let (ready, woken) = &mut *lock(&self.ready);
         let at = (!ready.is_empty()).then(|| self.rng.borrow_mut().usize(..ready.len()))?;
-        Some(ready.swap_remove(at))
+        woken.take(&ready.swap_remove(at))
     }
 
     pub(super) fn poll(&self, task: u64) {

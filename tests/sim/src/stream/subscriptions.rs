@@ -87,6 +87,7 @@ impl Cluster {
                 filter_values,
             };
             self.connection(peer).subscriptions.insert(id, subscription);
+            self.stream(stream).readers.insert((peer, id));
             Ok(Reply::Subscribe {})
         }))
     }
@@ -145,20 +146,23 @@ impl Cluster {
     }
 
     pub(super) fn announce_chunks(&mut self, host: &mut Host, stream: StreamId) {
-        self.deliver_where(host, |_, subscription| subscription.stream == stream);
+        let mut readers = std::mem::take(&mut self.stream(stream).readers);
+        readers.retain(|&(peer, id)| {
+            let reader = self.connections.get(&peer).and_then(|it| it.subscriptions.get(&id));
+            let is_reading = reader.is_some_and(|reader| reader.stream == stream);
+            if is_reading {
+                self.deliver(host, peer, id);
+            }
+            is_reading
+        });
+        self.stream(stream).readers = readers;
     }
 
     pub(super) fn resume_deliveries(&mut self, host: &mut Host, peer: Peer) {
-        self.deliver_where(host, |owner, subscription| owner == peer && subscription.is_in_run);
-    }
-
-    fn deliver_where(&mut self, host: &mut Host, is_due: impl Fn(Peer, &Subscription) -> bool) {
-        let mut due = Vec::new();
-        for (&peer, connection) in &self.connections {
-            let subscriptions = connection.subscriptions.iter();
-            due.extend(subscriptions.filter(|(_, it)| is_due(peer, it)).map(|(&id, _)| (peer, id)));
-        }
-        due.into_iter().for_each(|(peer, id)| self.deliver(host, peer, id));
+        let subscriptions =
+            self.connections.get(&peer).into_iter().flat_map(|it| &it.subscriptions);
+        let in_run = subscriptions.filter(|(_, it)| it.is_in_run).map(|(&id, _)| id);
+        in_run.collect::<Vec<_>>().into_iter().for_each(|id| self.deliver(host, peer, id));
     }
 
     pub(super) fn deliver(&mut self, host: &mut Host, peer: Peer, id: u8) {

@@ -14,7 +14,7 @@ use super::log::Log;
 use super::publishing::Write;
 use super::subscriptions::lookup;
 use super::{Cluster, Due, Host, PORT, Timer};
-use crate::model::{Breach, Listener};
+use crate::model::{Breach, Listener, Peer};
 use crate::random_duration;
 
 /// How long the other nodes wait for a frozen one.
@@ -36,6 +36,8 @@ pub(super) struct Stream {
     pub(super) leader: Option<usize>,
     pub(super) log: Log,
     pub(super) queue: Vec<Write>,
+    /// Its subscriptions, and those that have ended since the last write.
+    pub(super) readers: BTreeSet<(Peer, u8)>,
     arguments: BTreeSet<(String, String)>,
     epoch: u64,
 }
@@ -105,9 +107,10 @@ impl Cluster {
             (0..size.unwrap_or(nodes).min(nodes)).map(|at| (first + at) % nodes).collect();
         let (id, name) = (StreamId(self.next_id()), name.to_owned());
         let leader = members.iter().copied().find(|&node| host.is_up(node));
-        let (log, queue) = Default::default();
+        let (log, queue, readers) = Default::default();
         self.names.insert(name.clone(), id);
-        self.streams.insert(id, Stream { name, members, leader, log, queue, arguments, epoch: 1 });
+        let stream = Stream { name, members, leader, log, queue, readers, arguments, epoch: 1 };
+        self.streams.insert(id, stream);
         Ok(Reply::Create {})
     }
 

@@ -1,9 +1,9 @@
 //! Frames, chunks and messages that are not what they claim.
 
 use tickmq_core::bytes::Bytes;
-use tickmq_core::stream::message::MAX_DEPTH;
+use tickmq_core::stream::message::{List, Value};
 use tickmq_core::stream::wire::{ChunkHeader, PublishEntry, ServerFrame, StoredChunk};
-use tickmq_core::stream::{Compression, Message};
+use tickmq_core::stream::{Compression, Filter, Message};
 use tickmq_core::{Error, ErrorKind};
 use tickmq_sim::stream::Cluster;
 use tickmq_sim::{Outcome, Sim, check};
@@ -52,13 +52,43 @@ fn a_batch_that_lies_about_its_size_or_count_is_one_error() -> Outcome {
 #[test]
 fn a_value_nested_absurdly_deep_is_an_error_and_not_a_stack_overflow() {
     Sim::new(0).run(async |sim| {
-        let depth = MAX_DEPTH * 1000;
+        let depth = 64_000;
         let described = [&[0, 0x53, 0x77][..], &vec![0; depth], &vec![0x40; depth + 1]].concat();
         let (broker, client) = connect(&sim, Cluster::new(1)).await?;
         let entry = PublishEntry::message(0, &described);
         broker.with(|cluster, host| cluster.append_entries(host, STREAM, &[entry]));
         let delivery = next(&sim, &mut from_first(&client).await?).await?;
         assert_eq!(delivery.message().value().unwrap_err().kind(), ErrorKind::BadMessage);
+        Ok(())
+    });
+}
+
+#[test]
+fn deliveries_and_filters_read_within_the_configured_nesting() {
+    Sim::new(0).run(async |sim| {
+        let (_broker, config) = start(&sim, Cluster::new(1))?;
+        let client = sim.connect(config.clone().max_nesting(100)).await?;
+        let deep = (0..100).fold(Value::Null, |inner, _| List::from_iter([inner]).into());
+        let producer = client.producer(STREAM).filter_by(|_| Some("deep".into())).await?;
+        producer.send(Message::from_value(deep.clone())).await?.await?;
+
+        let is_readable = Filter::new(["deep"], |message| message.value().is_ok());
+        let delivery = next(&sim, &mut from_first(&client).filter(is_readable).await?).await?;
+        assert_eq!(delivery.message().value()?, Some(deep));
+
+        let delivery = next(&sim, &mut from_first(&sim.connect(config).await?).await?).await?;
+        assert!(delivery.message().value().unwrap_err().to_string().contains("max_nesting"));
+        Ok(())
+    });
+}
+
+#[test]
+fn the_frame_limit_holds_during_the_handshake_too() {
+    Sim::new(0).run(async |sim| {
+        let (_broker, config) = start(&sim, Cluster::new(1))?;
+        let error = sim.connect(config.max_frame_bytes(10)).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TooLarge);
+        assert!(error.to_string().contains("max_frame_bytes"), "{error}");
         Ok(())
     });
 }
@@ -102,6 +132,28 @@ fn a_chunk_that_claims_billions_of_messages_ends_the_consumer() {
         let header = ChunkHeader { entries: 1, records: u32::MAX, ..ChunkHeader::default() };
         forge(&broker, subscriber(&broker), &deliver(header, Bytes::new()))?;
         assert_eq!(next_error(&sim, &mut consumer).await?.kind(), ErrorKind::Protocol);
+        Ok(())
+    });
+}
+
+#[test]
+fn offsets_are_tracked_past_false_counts_and_through_extreme_compression() {
+    Sim::new(0).run(async |sim| {
+        let (broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let plain = PublishEntry::message(0, &Message::new("same").to_bytes()).entry.repeat(5000);
+        let dense =
+            batch(Compression::Zstd, 5000, plain.len(), &Compression::Zstd.compress(&plain)?);
+        let entries = [batch(Compression::None, u16::MAX, 0, &[]), dense];
+        broker.with(|cluster, host| cluster.append_entries(host, STREAM, &entries));
+
+        let mut consumer = from_first(&client).name("tracked").await?;
+        assert_eq!(next_error(&sim, &mut consumer).await?.kind(), ErrorKind::BadMessage);
+        take(&sim, &mut consumer, 4000).await?;
+        let unmarked = next(&sim, &mut consumer).await?.offset();
+        take(&sim, &mut consumer, 999).await?;
+        consumer.close().await?;
+        assert_eq!(unmarked, u64::from(u16::MAX) + 4000);
+        assert_eq!(client.query_offset(STREAM, "tracked").await?, Some(unmarked - 1));
         Ok(())
     });
 }

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
 use futures_lite::future::zip;
-use tickmq_core::stream::Filter;
-use tickmq_core::{Fate, SendLimits};
+use tickmq_core::stream::{Client, Filter};
+use tickmq_core::{Error, Fate, SendLimits};
 use tickmq_sim::stream::Cluster;
-use tickmq_sim::{Fault, check, simulate};
+use tickmq_sim::{Fault, Sim, check, simulate};
 
 use crate::fixtures::{SECOND, STREAM, connect};
 
@@ -88,5 +88,27 @@ fn a_failure_that_was_seen_after_its_producer_was_dropped_is_not_reported_again(
         assert_eq!(seen.await.unwrap_err().fate(), Some(Fate::Unknown));
         assert_eq!(client.close().await.unwrap_err().failed_sends(), 1);
         Ok(())
+    });
+}
+
+#[test]
+fn a_thousand_named_producers_and_consumers_share_nine_connections() {
+    Sim::new(0).run(async |sim| {
+        let (_broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let echo = async |client: Client, stream: String| {
+            client.create_stream(&stream).await?;
+            let mut consumer = client.consumer(&stream).name("reader").await?;
+            let producer = client.producer(&stream).name("writer").await?;
+            producer.send(&stream).await?;
+            assert_eq!(consumer.next().await.expect("it is open")?.body(), stream.as_bytes());
+            Ok::<_, Error>((producer, consumer))
+        };
+        let start = |number| sim.spawn(echo(client.clone(), format!("stream-{number}")));
+        let mut open = Vec::new();
+        for pair in Vec::from_iter((0..1000).map(start)) {
+            open.push(pair.await?);
+        }
+        assert_eq!(client.statistics().connections, 9);
+        Ok(client.close().await?)
     });
 }

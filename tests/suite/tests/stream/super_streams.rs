@@ -40,6 +40,8 @@ async fn a_super_stream_is_created_listed_and_deleted(rt: Runtime, broker: Broke
     fails(Conflict, client.create_super_stream(&name, 5).await);
     assert_eq!(client.partitions(&name).await?, [0, 1, 2].map(|index| format!("{name}-{index}")));
     client.delete_super_stream(&name).await?;
+    client.create_stream(format!("{name}-1")).await?;
+    fails(Conflict, client.create_super_stream(&name, 3).await);
     fails(NotFound, client.metadata(format!("{name}-0")).await);
     fails(NotFound, client.super_producer(&name).await);
     fails(NotFound, client.super_consumer(&name).await);

@@ -115,6 +115,7 @@ impl Consumer {
             filter: options.filter.clone(),
             is_raw: options.is_raw,
             max_inflated_bytes: net.config.max_inflated_bytes,
+            nesting: net.config.nesting,
         };
         let mut consumer = Self {
             id,
@@ -152,7 +153,8 @@ impl Consumer {
                 Life::Closing(_) | Life::Closed => Some(Item::Ended(None)),
             };
         };
-        let progress = self.track(now, first_wanted..stored.header.end_offset(), net);
+        let wanted = first_wanted..stored.header.end_offset();
+        let progress = self.track(now, wanted, stored.data.len(), net);
         if let Some(delay) = self.credit.note_taken() {
             net.timers.set(self.timer(ConsumerTimer::Credit), now + delay);
         }

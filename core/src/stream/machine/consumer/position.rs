@@ -65,7 +65,7 @@ impl Position {
         chunk: &ChunkHeader,
         max_inflated_bytes: usize,
     ) -> Result<Option<u64>> {
-        // Each message takes at least its length field, and tracking takes a byte for each.
+        // Each message takes at least its length field. To go on would skip every offset claimed.
         if chunk.records as usize > max_inflated_bytes.max(chunk.data_len as usize) / 4 {
             let message = format!(
                 "a chunk claims {} messages, more than fit in it or in max_inflated_bytes",

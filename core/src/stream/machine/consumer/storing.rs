@@ -32,6 +32,7 @@ impl Consumer {
         &mut self,
         now: Time,
         offsets: Range<u64>,
+        stored_bytes: usize,
         net: &mut Network,
     ) -> Option<Arc<Progress>> {
         match self.automatic_tracking() {
@@ -43,7 +44,7 @@ impl Consumer {
             None if self.group.is_none() => return None,
             _ => {}
         }
-        Some(self.tracker.track(offsets))
+        Some(self.tracker.track(offsets, stored_bytes))
     }
 
     pub(super) fn tick_storing(&mut self, now: Time, net: &mut Network) {

@@ -30,11 +30,11 @@ impl Tracker {
         }
     }
 
-    pub(super) fn track(&mut self, offsets: Range<u64>) -> Arc<Progress> {
+    pub(super) fn track(&mut self, offsets: Range<u64>, stored_bytes: usize) -> Arc<Progress> {
         if self.spans.len() > self.spans_after_review * 2 + 16 {
             self.review();
         }
-        let progress = Arc::new(Progress::new(offsets.clone()));
+        let progress = Arc::new(Progress::new(offsets.clone(), stored_bytes));
         self.spans.push(Span { progress: Some(progress.clone()), open: offsets, last_done: None });
         progress
     }
@@ -59,21 +59,18 @@ impl Tracker {
     /// Whether the application holds a message that it has yet to mark.
     pub(super) fn has_held_messages(&mut self) -> bool {
         self.review();
-        self.open_messages().any(|(progress, offset)| progress.is(offset, Mark::Held))
+        self.open_chunks()
+            .flat_map(|(progress, open)| progress.runs(open))
+            .any(|(mark, _)| mark == Mark::Held)
     }
 
     /// Takes back every message that was not handed out.
     pub(super) fn revoke(&mut self) {
-        self.open_messages()
-            .for_each(|(progress, offset)| _ = progress.claim(offset, Mark::Revoked));
+        self.open_chunks().for_each(|(progress, open)| _ = progress.claim_all(open, Mark::Revoked));
     }
 
-    fn open_messages(&self) -> impl Iterator<Item = (&Progress, u64)> {
-        let open = self
-            .spans
-            .iter()
-            .filter_map(|span| Some((span.progress.as_deref()?, span.open.clone())));
-        open.flat_map(|(progress, offsets)| offsets.map(move |offset| (progress, offset)))
+    fn open_chunks(&self) -> impl Iterator<Item = (&Progress, Range<u64>)> {
+        self.spans.iter().filter_map(|span| Some((span.progress.as_deref()?, span.open.clone())))
     }
 
     fn review(&mut self) {
@@ -95,13 +92,13 @@ impl Span {
         let Some(progress) = &mut self.progress else { return };
         // Asked before the marks are read, so that a last mark cannot slip in between.
         let is_abandoned = Arc::get_mut(progress).is_some();
-        while !self.open.is_empty() {
-            if progress.is(self.open.start, Mark::Done) {
-                self.last_done = Some(self.open.start);
-            } else if !progress.is(self.open.start, Mark::Passed) {
-                break;
+        for (mark, end) in progress.runs(self.open.clone()) {
+            match mark {
+                Mark::Done => self.last_done = Some(end - 1),
+                Mark::Passed => {}
+                Mark::Unread | Mark::Held | Mark::Revoked => break,
             }
-            self.open.start += 1;
+            self.open.start = end;
         }
         if is_abandoned || self.open.is_empty() {
             self.progress = None;
@@ -116,7 +113,7 @@ mod tests {
     #[test]
     fn the_offset_waits_for_the_earliest_message_and_skips_those_passed() {
         let mut tracker = Tracker::default();
-        let (first, second) = (tracker.track(0..2), tracker.track(5..8));
+        let (first, second) = (tracker.track(0..2, 1), tracker.track(5..8, 0));
         second.claim(5, Mark::Passed);
         second.claim(6, Mark::Done);
         second.claim(7, Mark::Passed);
@@ -129,9 +126,9 @@ mod tests {
     #[test]
     fn a_message_dropped_unmarked_holds_the_offset_back_at_no_cost_in_memory() {
         let mut tracker = Tracker::default();
-        tracker.track(0..2).claim(0, Mark::Done);
+        tracker.track(0..2, 1).claim(0, Mark::Done);
         for offset in 2..1000 {
-            tracker.track(offset..offset + 1).claim(offset, Mark::Done);
+            tracker.track(offset..offset + 1, 1).claim(offset, Mark::Done);
         }
         assert_eq!((tracker.done_through(), tracker.spans.len()), (Some(0), 1));
     }

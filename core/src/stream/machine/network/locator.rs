@@ -9,15 +9,13 @@ use super::secret::SecretUpdate;
 use super::{Duty, Life, Member, Network, NetworkTimer, Notice};
 use crate::machine::{ConnId, ConsumerId, RequestId};
 use crate::stream::config::{Addressing, Config};
+use crate::stream::machine::command::check_partitions;
 use crate::stream::machine::consumer::Purpose;
 use crate::stream::machine::{Answer, Event, Topology};
 use crate::stream::wire::{ClientFrame, Code, Request, Response};
 use crate::stream::{Feature, ServerInfo};
 use crate::time::Time;
 use crate::{Endpoint, Error, ErrorKind, Result, State, Subject};
-
-/// Bounds what a cluster can make a client remember.
-const MAX_CANDIDATES: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct Locator {
@@ -67,6 +65,12 @@ pub(crate) enum Question {
         stream: String,
         offset: u64,
     },
+    /// The broker says "already exists" of a super stream whatever stands under its names, so
+    /// this follows that answer.
+    HasPartitions {
+        super_stream: String,
+        wanted: Vec<String>,
+    },
     /// Presents the current secret.
     Secret,
 }
@@ -103,6 +107,7 @@ impl Question {
         use Request::*;
         match self {
             Self::Store { stream, .. }
+            | Self::HasPartitions { super_stream: stream, .. }
             | Self::Request(
                 Create { stream, .. }
                 | Delete { stream }
@@ -204,6 +209,9 @@ impl Network {
                     Ok(Request::Metadata { streams: vec![stream] })
                 }
                 Question::Request(request) => Ok(request),
+                Question::HasPartitions { super_stream, .. } => {
+                    Ok(Request::Partitions { super_stream })
+                }
                 Question::Secret => self.config.login.request(),
                 Question::Store { reference, stream, offset } => {
                     let query = Request::QueryOffset {
@@ -251,25 +259,33 @@ impl Network {
             response => response,
         };
         let Some(ask) = self.locator.asks.get_mut(&id) else { return };
-        let answer =
-            response.and_then(Answer::from_response).and_then(|answer| match ask.question {
-                Question::Store { offset, .. } if answer == Answer::Number(Some(offset)) => {
-                    Ok(Answer::Done)
+        let answer = match (&ask.question, response.and_then(Answer::from_response)) {
+            (&Question::Store { offset, .. }, Ok(stored)) => {
+                let is_stored = stored == Answer::Number(Some(offset));
+                let not_stored = || Error::new(ErrorKind::Unavailable, "the offset was not stored");
+                is_stored.then_some(Answer::Done).ok_or_else(not_stored)
+            }
+            (
+                Question::Request(Request::QueryPublisherSequence { .. }),
+                Ok(Answer::Topology(Topology { leader, .. })),
+            ) => {
+                if leader.is_some() {
+                    (ask.is_sent, ask.has_seen_leader) = (false, true);
+                    return self.put_ask(now, id);
                 }
-                Question::Store { .. } => {
-                    Err(Error::new(ErrorKind::Unavailable, "the offset was not stored"))
-                }
-                _ => Ok(answer),
-            });
-        let asks_sequence =
-            matches!(ask.question, Question::Request(Request::QueryPublisherSequence { .. }));
-        let answer = match answer {
-            Ok(Answer::Topology(Topology { leader: Some(_), .. })) if asks_sequence => {
-                (ask.is_sent, ask.has_seen_leader) = (false, true);
+                Err(Code::STREAM_NOT_AVAILABLE.into())
+            }
+            (
+                Question::Request(Request::CreateSuperStream { name, partitions, .. }),
+                Err(error),
+            ) if error.detail() == Some(&Code::STREAM_ALREADY_EXISTS) => {
+                let (super_stream, wanted) = (name.clone(), partitions.clone());
+                ask.question = Question::HasPartitions { super_stream, wanted };
+                ask.is_sent = false;
                 return self.put_ask(now, id);
             }
-            Ok(Answer::Topology(_)) if asks_sequence => Err(Code::STREAM_NOT_AVAILABLE.into()),
-            answer => answer,
+            (Question::HasPartitions { wanted, .. }, found) => check_partitions(wanted, found),
+            (_, answer) => answer,
         };
         match answer {
             // A placement has a back-off of its own.
@@ -322,7 +338,7 @@ impl Network {
         for node in topology.leader.iter().chain(&topology.replicas) {
             let address = self.address_of(node);
             let candidates = &mut self.locator.candidates;
-            if candidates.len() < MAX_CANDIDATES && !candidates.contains(&address) {
+            if candidates.len() < self.config.max_nodes && !candidates.contains(&address) {
                 candidates.push(address);
             }
         }

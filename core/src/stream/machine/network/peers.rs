@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::BytesMut;
 
 use super::locator::AskId;
-use super::{Member, Network, NetworkTimer, Notice, Seat, Timer};
+use super::{Member, Network, NetworkTimer, Notice, Timer};
 use crate::buffer::WriteQueue;
 use crate::machine::{Action, ConnId, ConsumerId, ProducerId};
 use crate::stream::config::Addressing;
-use crate::stream::connection::{Connection, Incoming};
+use crate::stream::connection::{Connection, ConnectionEvent};
 use crate::stream::wire::{ClientFrame, Code, Request, Response, ServerFrame};
 use crate::time::Time;
 use crate::{Endpoint, Error, ErrorKind, Result};
@@ -60,11 +60,11 @@ pub(super) enum Tag {
 
 impl Peer {
     /// Takes ids in turn, so that one just freed is not reused while a frame for it may be late.
-    pub(super) fn take_seat(&mut self, member: Member) -> Option<Seat> {
+    pub(super) fn take_seat(&mut self, member: Member) -> Option<u8> {
         let mut slots = (1..=SEATS).map(|step| self.last_slot.wrapping_add(step as u8));
         self.last_slot = slots.find(|slot| !self.seats.contains_key(slot))?;
         self.seats.insert(self.last_slot, Some(member));
-        Some(Seat { conn: self.connection.id(), slot: self.last_slot })
+        Some(self.last_slot)
     }
 
     pub(super) fn members(&self) -> impl Iterator<Item = Member> {
@@ -108,10 +108,9 @@ impl Network {
         node: Option<Endpoint>,
         to: Endpoint,
     ) -> ConnId {
-        let connection = Connection::dial(now, &self.config, to, &mut self.output);
-        let conn = connection.id();
+        let conn = self.output.connect(to.clone());
         let peer = Peer {
-            connection,
+            connection: Connection::unchecked(&self.config, to, now),
             duty,
             node,
             seats: BTreeMap::new(),
@@ -130,8 +129,11 @@ impl Network {
 
     pub(crate) fn connected(&mut self, now: Time, conn: ConnId) {
         let Some(peer) = self.peers.get_mut(&conn) else { return };
-        let started = peer.connection.connected(&mut self.output);
-        self.follow(now, conn, started.map(|()| None));
+        let started = peer.connection.connected().map(|tls| {
+            tls.into_iter().for_each(|tls| self.output.act(Action::Upgrade(conn, tls)));
+            None
+        });
+        self.follow(now, conn, started);
     }
 
     /// Reads one frame that matters. Returns whether to deliver notices and call again.
@@ -143,7 +145,10 @@ impl Network {
 
     pub(crate) fn transmit(&mut self, now: Time, conn: ConnId, out: &mut WriteQueue) {
         let Some(peer) = self.peers.get_mut(&conn) else { return };
-        if let Err(error) = peer.connection.transmit(now, !peer.due.is_empty(), out) {
+        if !peer.due.is_empty() {
+            peer.connection.note_write(now);
+        }
+        if let Err(error) = peer.connection.transmit(now, out) {
             self.lose(now, conn, error);
         }
     }
@@ -225,7 +230,7 @@ impl Network {
     /// Sees to a connection's timer and to what it has queued.
     fn tend(&mut self, conn: ConnId) {
         let Some(Peer { connection, .. }) = self.peers.get(&conn) else { return };
-        if connection.queued_bytes() > 0 {
+        if connection.wants_transmit() {
             self.output.transmit(conn);
         }
         if let Some(deadline) = connection.deadline() {
@@ -234,15 +239,22 @@ impl Network {
     }
 
     /// Acts on what a connection told. Returns whether it told anything.
-    fn follow(&mut self, now: Time, conn: ConnId, told: Result<Option<Incoming<Tag>>>) -> bool {
+    fn follow(
+        &mut self,
+        now: Time,
+        conn: ConnId,
+        told: Result<Option<ConnectionEvent<Tag>>>,
+    ) -> bool {
         match told {
             Ok(None) => {
                 self.tend(conn);
                 return false;
             }
-            Ok(Some(Incoming::Opened)) => self.opened(now, conn),
-            Ok(Some(Incoming::Answer(tag, answer))) => self.take_answer(now, conn, tag, answer),
-            Ok(Some(Incoming::Pushed(frame))) => self.take_pushed(now, conn, frame),
+            Ok(Some(ConnectionEvent::Opened)) => self.opened(now, conn),
+            Ok(Some(ConnectionEvent::Answered(tag, answer))) => {
+                self.take_answer(now, conn, tag, answer)
+            }
+            Ok(Some(ConnectionEvent::Pushed(frame))) => self.take_pushed(now, conn, frame),
             Err(error) => self.lose(now, conn, error),
         }
         true

@@ -174,7 +174,8 @@ impl Network {
             false => peer.paused_by.remove(&seat.slot),
         };
         if was_reading != peer.paused_by.is_empty() {
-            peer.connection.set_reading(now, !was_reading, &mut self.output);
+            peer.connection.set_listening(now, !was_reading);
+            self.output.set_listening(seat.conn, !was_reading);
         }
     }
 
@@ -214,7 +215,8 @@ impl Network {
     pub(super) fn seat(&mut self, member: Member, conn: ConnId) {
         let Some(peer) = self.peers.get_mut(&conn) else { return };
         match peer.connection.is_open().then(|| peer.take_seat(member)).flatten() {
-            Some(seat) => {
+            Some(slot) => {
+                let seat = Seat { conn, slot };
                 self.set_step(member, Step::Seated(seat));
                 self.notices.push_back((member, Notice::Seated(seat)));
             }

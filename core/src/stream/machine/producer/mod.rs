@@ -240,7 +240,7 @@ impl Producer {
     }
 
     /// What the broker deduplicates by.
-    fn identity(&self) -> Option<(String, String)> {
+    pub(super) fn identity(&self) -> Option<(String, String)> {
         Some((self.stream.clone(), self.name.clone()?))
     }
 
