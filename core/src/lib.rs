@@ -5,6 +5,7 @@
 //! [`machine`].
 
 #![forbid(unsafe_code)]
+#![warn(unreachable_pub)]
 
 #[cfg(feature = "amqp")]
 pub mod amqp;

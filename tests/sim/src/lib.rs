@@ -7,6 +7,7 @@
 //! [`Embedded`] serves the same models on real loopback sockets, for any runtime.
 
 #![forbid(unsafe_code)]
+#![warn(unreachable_pub)]
 
 #[cfg(feature = "amqp")]
 pub mod amqp;
