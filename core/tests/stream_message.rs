@@ -300,6 +300,13 @@ fn a_value_to_send_may_nest_to_any_depth() {
 }
 
 #[test]
+fn a_message_gives_back_the_header_and_numbers_that_it_was_given() {
+    let message = Message::default().priority(9).property("ratio", 0.5_f32);
+    assert_eq!(message.get_header(), Header { priority: 9, ..Header::default() });
+    assert_eq!(message.get_property("ratio").and_then(|ratio| ratio.as_f64()), Some(0.5));
+}
+
+#[test]
 fn bytes_that_are_not_sections_are_a_bad_message() {
     let cases = [
         "",

@@ -11,11 +11,12 @@ use futures_core::Stream;
 use super::{Next, Router, Shared, Wakes};
 use crate::StateChange;
 
-const KEPT_CHANGES: usize = 4096;
+const DEFAULT_MAX_CHANGES: usize = 4096;
 
 /// The changes of a client's state, from when this was made until the client has ended.
 ///
-/// It does not keep the client open. A reader more than 4,096 changes behind misses the oldest.
+/// It does not keep the client open. A reader that falls
+/// [too far behind](Self::max_unread_changes) misses the oldest.
 pub struct StateChanges {
     keeper: Arc<dyn StateKeeper>,
     watcher: Watcher,
@@ -30,6 +31,14 @@ pub(super) struct Watcher {
 impl StateChanges {
     pub(super) fn new(keeper: Arc<dyn StateKeeper>, watcher: Watcher) -> Self {
         Self { keeper, watcher }
+    }
+
+    /// Sets how many changes the client keeps for all its watchers: 4,096 by default. A lost
+    /// connection makes two for each producer and consumer on it.
+    #[must_use]
+    pub fn max_unread_changes(self, changes: usize) -> Self {
+        self.keeper.keep(changes);
+        self
     }
 
     /// The next change, or `None` once the client has ended. Cancel-safe.
@@ -66,6 +75,7 @@ pub(super) trait StateKeeper: Send + Sync {
     fn poll_change(&self, cx: &mut Context<'_>, watcher: &mut Watcher)
     -> Poll<Option<StateChange>>;
     fn forget(&self, watcher: &Watcher);
+    fn keep(&self, changes: usize);
 }
 
 impl<R: Router> StateKeeper for Shared<R> {
@@ -92,12 +102,17 @@ impl<R: Router> StateKeeper for Shared<R> {
     fn forget(&self, watcher: &Watcher) {
         self.with(|core| core.states.wakers.remove(&watcher.id));
     }
+
+    fn keep(&self, changes: usize) {
+        self.with(|core| core.states.max_changes = Some(changes));
+    }
 }
 
 /// The latest changes, which every watcher reads at its own pace.
 #[derive(Debug, Default)]
 pub(super) struct StateLog {
     changes: VecDeque<StateChange>,
+    max_changes: Option<usize>,
     dropped: u64,
     wakers: BTreeMap<u64, Waker>,
     last_watcher: u64,
@@ -108,8 +123,9 @@ impl StateLog {
     pub(super) fn push(&mut self, change: StateChange, wakes: &mut Wakes) {
         #[cfg(feature = "tracing")]
         wakes.trace(change.clone());
-        if self.changes.len() == KEPT_CHANGES {
-            self.changes.pop_front();
+        while self.changes.len() >= self.max_changes.unwrap_or(DEFAULT_MAX_CHANGES)
+            && self.changes.pop_front().is_some()
+        {
             self.dropped += 1;
         }
         self.changes.push_back(change);

@@ -5,13 +5,15 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
+use futures_lite::StreamExt;
 use futures_lite::future::zip;
-use tickmq_core::stream::{Client, Filter};
-use tickmq_core::{Error, Fate, SendLimits};
+use tickmq_core::stream::wire::{Request, ServerFrame};
+use tickmq_core::stream::{Client, Filter, Offset};
+use tickmq_core::{Error, Fate, SendLimits, State};
 use tickmq_sim::stream::Cluster;
 use tickmq_sim::{Fault, Sim, check, simulate};
 
-use crate::fixtures::{SECOND, STREAM, connect};
+use crate::fixtures::{SECOND, STREAM, append, connect, start};
 
 #[test]
 fn a_waiting_send_gets_its_turn_beside_a_task_that_sends_flat_out() {
@@ -110,5 +112,41 @@ fn a_thousand_named_producers_and_consumers_share_nine_connections() {
         }
         assert_eq!(client.statistics().connections, 9);
         Ok(client.close().await?)
+    });
+}
+
+#[test]
+fn a_watcher_that_falls_behind_gets_as_many_changes_as_it_asked_to_keep() {
+    Sim::new(0).run(async |sim| {
+        let (_broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let changes = client.state_changes().max_unread_changes(3);
+        for _ in 0..5 {
+            client.producer(STREAM).await?.close().await?;
+        }
+        client.close().await?;
+        let kept: Vec<_> = changes.map(|change| change.state).collect().await;
+        assert!(matches!(
+            kept[..],
+            [State::Connected(_), State::Closed(None), State::Closed(None)]
+        ));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_raw_connection_stops_reading_at_its_bound_until_the_frames_are_taken() {
+    Sim::new(0).run(async |sim| {
+        let (broker, config) = start(&sim, Cluster::new(1))?;
+        let mut raw = sim.connect(config.raw().max_queued_bytes(1000)).await?;
+        let (stream, offset, properties) = (STREAM.to_owned(), Offset::First, Vec::new());
+        raw.request(Request::Subscribe { subscription: 0, stream, offset, credit: 1, properties })
+            .await?;
+        append(&broker, [[0; 2000]]);
+        sim.sleep(SECOND).await;
+
+        let mut reply = raw.request(Request::Unsubscribe { subscription: 0 });
+        assert!(sim.timeout(SECOND, &mut reply).await.is_none());
+        assert!(matches!(raw.next().await, Some(Ok(ServerFrame::Deliver { .. }))));
+        Ok(reply.await?.code.check()?)
     });
 }
