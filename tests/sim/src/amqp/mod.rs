@@ -204,8 +204,7 @@ impl Model for Cluster {
     }
 
     fn url(&self, endpoints: &[Endpoint]) -> String {
-        let hosts: Vec<_> = endpoints.iter().map(Endpoint::to_string).collect();
-        format!("amqp://guest:guest@{}", hosts.join(","))
+        format!("amqp://guest:guest@{}", crate::model::host_list(endpoints))
     }
 
     fn started(&mut self, _: &mut Host, node: usize) {

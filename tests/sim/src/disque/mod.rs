@@ -145,7 +145,7 @@ impl Model for Cluster {
     }
 
     fn url(&self, endpoints: &[Endpoint]) -> String {
-        format!("disque://{}", Vec::from_iter(endpoints.iter().map(Endpoint::to_string)).join(","))
+        format!("disque://{}", crate::model::host_list(endpoints))
     }
 
     fn started(&mut self, host: &mut Host, node: usize) {

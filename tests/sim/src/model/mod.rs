@@ -79,6 +79,11 @@ pub trait Model: Send + 'static {
     fn describe(listener: Listener, direction: Direction, bytes: BytesMut) -> Vec<String>;
 }
 
+/// The hosts of a URL that names each of `endpoints`.
+pub fn host_list<'a>(endpoints: impl IntoIterator<Item = &'a Endpoint>) -> String {
+    Vec::from_iter(endpoints.into_iter().map(Endpoint::to_string)).join(",")
+}
+
 /// One port of one node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Listener {

@@ -22,7 +22,7 @@ use tickmq_core::time::Time;
 use self::delivery::Subscriber;
 use self::settings::Settings;
 use self::store::{Channel, Topic};
-use crate::model::{Breach, Direction, Listener, Model, Peer};
+use crate::model::{Breach, Direction, Listener, Model, Peer, host_list};
 
 const NSQD_PORT: u16 = 4150;
 const LOOKUPD_PORT: u16 = 4161;
@@ -120,8 +120,7 @@ impl Cluster {
     /// The URL of a client that finds every nsqd through nsqlookupd.
     pub fn lookupd_url(&self, host: &Host) -> String {
         let listeners = self.listeners().split_off(self.nodes.len());
-        let hosts: Vec<_> = listeners.iter().map(|it| host.endpoint(*it).to_string()).collect();
-        format!("nsqlookupd://{}", hosts.join(","))
+        format!("nsqlookupd://{}", host_list(listeners.iter().map(|&it| host.endpoint(it))))
     }
 
     /// Every message that any nsqd has taken for `topic`, node by node.
@@ -236,8 +235,7 @@ impl Model for Cluster {
     }
 
     fn url(&self, endpoints: &[Endpoint]) -> String {
-        let hosts: Vec<_> = endpoints[..self.nodes.len()].iter().map(Endpoint::to_string).collect();
-        format!("nsq://{}", hosts.join(","))
+        format!("nsq://{}", host_list(&endpoints[..self.nodes.len()]))
     }
 
     fn started(&mut self, _: &mut Host, node: usize) {
