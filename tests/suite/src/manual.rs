@@ -10,11 +10,16 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     amqp: "docs/amqp.md",
+    architecture: "docs/architecture.md",
+    configuration: "docs/configuration.md",
     disque: "docs/disque.md",
     embedding: "docs/embedding.md",
+    flow_control: "docs/flow-control.md",
     guarantees: "docs/guarantees.md",
     nsq: "docs/nsq.md",
+    performance: "docs/performance.md",
     runtimes: "docs/runtimes.md",
     simulation: "docs/simulation.md",
     streams: "docs/streams.md",
+    testing: "docs/testing.md",
 }
