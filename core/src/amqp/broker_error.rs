@@ -52,20 +52,36 @@ impl BrokerError {
         error.detail::<Self>().map(|said| said.code)
     }
 
+    /// Whether the connection, its user or its node may have no more channels.
+    pub(super) fn is_about_channel_limit(&self) -> bool {
+        self.code == Self::NOT_ALLOWED && self.opens("number of channels")
+    }
+
+    fn opens(&self, words: &str) -> bool {
+        self.text.split_once(" - ").is_some_and(|(_, text)| text.starts_with(words))
+    }
+
     /// RabbitMQ uses some codes for several things, which only its wording tells apart.
     fn kind(&self) -> ErrorKind {
-        let opens = |words| self.text.split_once(" - ").is_some_and(|(_, t)| t.starts_with(words));
+        let opens = |words| self.opens(words);
+        let says = |words: &[&str]| words.iter().any(|words| self.text.contains(words));
         let is_absent = opens("no queue") || opens("no exchange");
         // The queue exists, but its node is down or its process is not running.
-        let is_down = ["is down or inaccessible", "has crashed", "by supervisor", "due to timeout"]
-            .iter()
-            .any(|words| self.text.contains(words));
+        let is_down =
+            says(&["is down or inaccessible", "has crashed", "by supervisor", "due to timeout"]);
         match self.code {
             Self::CONTENT_TOO_LARGE => ErrorKind::TooLarge,
             Self::NO_ROUTE => ErrorKind::Unroutable,
             Self::CONNECTION_FORCED => ErrorKind::ConnectionLost,
             Self::ACCESS_REFUSED if self.text.ends_with("in exclusive use") => ErrorKind::Conflict,
             Self::NOT_ALLOWED if self.text.ends_with("not found") => ErrorKind::NotFound,
+            Self::NOT_ALLOWED if self.is_about_channel_limit() => ErrorKind::TooLarge,
+            // Lost connections count towards it until the broker notices.
+            Self::NOT_ALLOWED if says(&["connection limit "]) => ErrorKind::Unavailable,
+            // A queue, or the cluster's own metadata, is without a leader.
+            Self::INTERNAL_ERROR if says(&["timed out", "due to timeout", "due to a timeout"]) => {
+                ErrorKind::Unavailable
+            }
             Self::ACCESS_REFUSED | Self::NOT_ALLOWED => ErrorKind::AccessRefused,
             Self::NOT_FOUND if is_down && !is_absent => ErrorKind::Unavailable,
             Self::NOT_FOUND => ErrorKind::NotFound,
@@ -83,5 +99,22 @@ impl BrokerError {
 impl From<BrokerError> for Error {
     fn from(said: BrokerError) -> Self {
         Self::from_cause(said.kind(), said)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_internal_error_is_worth_a_retry_if_the_cluster_timed_out() {
+        for (text, is_retryable) in [
+            ("INTERNAL_ERROR - Could not add binding due to timeout", true),
+            ("INTERNAL_ERROR - timed out consuming from quorum queue 'q' in vhost '/'", true),
+            ("INTERNAL_ERROR", false),
+        ] {
+            let said = BrokerError::new(541, &text.into(), MethodId::default());
+            assert_eq!(Error::from(said).is_retryable(), is_retryable, "{text}");
+        }
     }
 }

@@ -41,6 +41,7 @@ pub struct Config {
     pub(super) heartbeat: Duration,
     pub(super) connect_timeout: Duration,
     pub(super) request_timeout: Duration,
+    pub(super) stall_timeout: Duration,
     pub(super) restore_timeout: Duration,
     pub(super) backoff: Backoff,
     pub(super) recovery: bool,
@@ -70,6 +71,7 @@ impl Config {
             heartbeat: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(10),
             request_timeout: Duration::from_secs(10),
+            stall_timeout: Duration::from_secs(120),
             restore_timeout: Duration::from_secs(30),
             backoff: Backoff::default(),
             recovery: true,
@@ -163,6 +165,9 @@ impl Config {
         connect_timeout: Duration,
         /// How long a request may take, any wait for a reconnection included. 10 s by default.
         request_timeout: Duration,
+        /// How long the broker may leave a channel without a reply before its connection is given
+        /// up. 2 minutes by default: RabbitMQ takes one to say that a queue's node is down.
+        stall_timeout: Duration,
         /// How long recovery waits for the broker to let go of a lost connection's exclusive queues
         /// and consumers. 30 s by default, and never less than four heartbeat intervals.
         restore_timeout: Duration,
@@ -197,7 +202,9 @@ impl Config {
             "the largest frame must be at least 8192 bytes"
         } else if self.max_channels == 0 || self.max_nesting == 0 || self.max_refusals == 0 {
             "max_channels, max_nesting and max_refusals must be above zero"
-        } else if self.connect_timeout.is_zero() || self.request_timeout.is_zero() {
+        } else if [self.connect_timeout, self.request_timeout, self.stall_timeout]
+            .contains(&Duration::ZERO)
+        {
             "timeouts must be above zero"
         } else if self.virtual_host.len() > 255 {
             "the virtual host's name is longer than 255 bytes"

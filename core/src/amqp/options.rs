@@ -127,12 +127,25 @@ fn is_filter(filter: &Value<'_>) -> bool {
 }
 
 fn is_offset(start: &Value<'_>) -> bool {
-    let Some(text) = start.as_str() else {
-        return matches!(start, Value::Timestamp(_)) || start.as_i64().is_some();
-    };
-    let age = text.strip_suffix(['Y', 'M', 'D', 'h', 'm', 's']);
-    let is_count = |digits: &str| !digits.starts_with('+') && digits.parse::<u64>().is_ok();
-    matches!(text, "first" | "last" | "next") || age.is_some_and(is_count)
+    matches!(start, Value::Timestamp(_))
+        || start.as_i64().is_some()
+        || start.as_str() == Some("first")
+        || age_of(start).is_some()
+}
+
+/// How far back `start` lies, if that is reckoned from the moment that the broker hears of it.
+pub(super) fn age_of(start: &Value<'_>) -> Option<Duration> {
+    const DAY: u64 = 24 * 3600;
+    const UNITS: [(char, u64); 6] =
+        [('s', 1), ('m', 60), ('h', 3600), ('D', DAY), ('M', 30 * DAY), ('Y', 365 * DAY)];
+    let text = start.as_str().filter(|text| !text.starts_with('+'))?;
+    if matches!(text, "next" | "last") {
+        return Some(Duration::ZERO);
+    }
+    UNITS.into_iter().find_map(|(unit, seconds)| {
+        let count: u64 = text.strip_suffix(unit)?.parse().ok()?;
+        Some(Duration::from_secs(count.saturating_mul(seconds)))
+    })
 }
 
 /// Where a consumer of a stream queue starts.

@@ -147,6 +147,13 @@ pub enum Destination {
     Queue(String),
 }
 
+impl Destination {
+    pub(super) fn name(&self) -> &str {
+        let (Self::Exchange(name) | Self::Queue(name)) = self;
+        name
+    }
+}
+
 impl Binding {
     /// A binding with an empty routing key.
     pub fn new(destination: Destination, source: impl Into<String>) -> Self {
@@ -207,10 +214,7 @@ impl Request {
             | Self::InspectQueue(name)
             | Self::PurgeQueue(name)
             | Self::DeleteQueue { name, .. } => name,
-            Self::Bind(binding) | Self::Unbind(binding) => {
-                let (Destination::Exchange(name) | Destination::Queue(name)) = &binding.destination;
-                name
-            }
+            Self::Bind(binding) | Self::Unbind(binding) => binding.destination.name(),
         }
     }
 

@@ -157,7 +157,9 @@ impl ConsumerBuilder {
     }
 
     /// With this many bytes waiting to be taken, the client stops reading the consumer's
-    /// connection, which holds up the others on it. 32 MiB by default.
+    /// connection, which holds up the other consumers on it. 32 MiB by default.
+    ///
+    /// While a reply or a confirm is due on that connection, only the prefetch bounds what is read.
     pub fn max_unread_bytes(self, bytes: usize) -> Self {
         self.set(|options| options.max_unread_bytes = bytes)
     }

@@ -2,10 +2,10 @@
 
 use bytes::{Bytes, BytesMut};
 
-use crate::Result;
 use crate::amqp::Batch;
 use crate::amqp::wire::{ContentHeader, FRAME_OVERHEAD, Frame, FrameKind, Method};
 use crate::buffer::Malformed;
+use crate::{Error, ErrorKind, Result};
 
 /// The highest tag that a range of tags can hold.
 pub(super) const LAST_TAG: u64 = u64::MAX - 1;
@@ -20,11 +20,27 @@ pub(super) struct Limits {
 }
 
 impl Limits {
+    /// The channel of the frame that `bytes` begin with, and the error, if it is too large a header.
+    #[cold]
+    pub(super) fn oversized_header(&self, bytes: &[u8]) -> Option<(u16, Error)> {
+        let &[kind, c0, c1, s0, s1, s2, s3] = bytes.first_chunk()?;
+        let (size, limit) = (u32::from_be_bytes([s0, s1, s2, s3]), self.max_header_frame());
+        let message =
+            format!("a message has {size} bytes of properties; max_header_bytes is {limit}");
+        (kind == FrameKind::Header as u8 && size > limit - FRAME_OVERHEAD as u32)
+            .then(|| (u16::from_be_bytes([c0, c1]), Error::new(ErrorKind::TooLarge, message)))
+    }
+
+    /// RabbitMQ passes a header on whole, whatever frame size this connection agreed on.
+    #[inline]
+    fn max_header_frame(&self) -> u32 {
+        self.header_bytes.max(self.frame_bytes)
+    }
+
     #[inline]
     pub(super) fn peek<'a>(&self, bytes: &'a [u8]) -> Result<Option<Frame<'a>>> {
         Frame::peek(bytes, |kind| match kind {
-            // RabbitMQ passes a header on whole, whatever frame size this connection agreed on.
-            FrameKind::Header => self.header_bytes.max(self.frame_bytes) as usize,
+            FrameKind::Header => self.max_header_frame() as usize,
             _ => self.frame_bytes as usize,
         })
     }

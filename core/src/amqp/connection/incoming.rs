@@ -95,7 +95,11 @@ impl Connection {
         }
         while self.phase != Phase::Closed {
             let limits = self.limits();
-            let Some(frame) = limits.peek(bytes)? else { break };
+            let frame = match limits.peek(bytes) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => break,
+                Err(error) => return self.blame_channel(bytes).map(Some).ok_or(error),
+            };
             let (Frame { kind, channel, .. }, size) = (frame, frame.size());
             let state = self.channels.get(&channel).filter(|_| channel != 0 && self.is_open());
             if let Some(Channel::Open(OpenChannel { assembly: None, .. })) = state {
@@ -257,6 +261,18 @@ impl Connection {
                 _ => self.on_reply(channel, method.id(), answer())?,
             },
         }))
+    }
+
+    /// A header that is too large costs the connection, at the next call. Its channel ends first,
+    /// with the reason, so that its consumer does not come back for the same message.
+    fn blame_channel(&mut self, bytes: &[u8]) -> Option<ConnectionEvent> {
+        let (channel, cause) = self.limits().oversized_header(bytes)?;
+        let Channel::Open(OpenChannel { assembly: Some(_), .. }) = self.channels.get(&channel)?
+        else {
+            return None;
+        };
+        self.channels.remove(&channel);
+        Some(ConnectionEvent::ChannelClosed { channel, cause: Some(cause) })
     }
 
     /// Closing the channel puts the message back in its queue, and discards its frames here.

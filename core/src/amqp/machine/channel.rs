@@ -7,13 +7,10 @@ use super::replay::Replayed;
 use super::transaction::Commit;
 use super::{Answer, ClientMachine, Timer};
 use crate::amqp::wire::{Method, MethodId};
-use crate::amqp::{BrokerError, Reply, Request};
+use crate::amqp::{Reply, Request};
 use crate::machine::{ConsumerId, Machine, ProducerId, RequestId};
 use crate::time::Time;
-use crate::{Error, ErrorKind, Result, Secret};
-
-/// A broker that leaves a call unanswered for this many request timeouts is given up.
-const STALL_FACTOR: u32 = 3;
+use crate::{Error, ErrorKind, Result};
 
 /// A channel's place: its connection, and its number there.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +32,7 @@ pub(super) enum Owner {
 #[derive(Debug)]
 pub(super) struct Channel {
     pub(super) owner: Owner,
-    phase: Phase,
+    pub(super) phase: Phase,
     pub(super) waiting: VecDeque<Call>,
     /// Interruptions since the owner was last at work.
     pub(super) failures: u32,
@@ -44,7 +41,7 @@ pub(super) struct Channel {
 }
 
 #[derive(Debug)]
-enum Phase {
+pub(super) enum Phase {
     Down,
     /// Down, and waiting out a back-off.
     Resting,
@@ -72,7 +69,8 @@ pub(super) enum Step {
     Commit(Box<Commit>),
     Request(Request),
     Replay(Replayed),
-    UpdateSecret(Secret),
+    /// Sends the newest secret, since one that has waited may have expired.
+    UpdateSecret,
 }
 
 impl Call {
@@ -92,6 +90,11 @@ impl Channel {
         if let Phase::Calling(call, _) = &self.phase { Some(&call.step) } else { None }
     }
 
+    /// Whether the client's other requests wait for one that the application made.
+    fn holds_up_requests(&self) -> bool {
+        self.owner == Owner::Control && matches!(self.step_in_flight(), Some(Step::Request(_)))
+    }
+
     pub(super) fn has_calls(&self) -> bool {
         !self.waiting.is_empty() || self.step_in_flight().is_some()
     }
@@ -102,12 +105,14 @@ impl ClientMachine {
         self.channels.get(&lane).map_or(Owner::Retired, |channel| channel.owner)
     }
 
-    /// Reserves the lowest free number. Number 1 is kept for the client's own requests.
+    /// Reserves the lowest free number. One is kept for the client's own requests.
     pub(super) fn add_channel(&mut self, side: Side, owner: Owner) -> Result<Lane> {
-        let mut taken = self.channels.range(Lane { side, number: 2 }..).map(|(lane, _)| *lane);
-        let free = (2..=self.config.max_channels)
+        let control = self.control_lane(side);
+        let taken = self.channels.range(Lane { side, number: 1 }..).map(|(lane, _)| *lane);
+        let mut taken = taken.filter(|&lane| lane != control);
+        let free = (1..=self.config.max_channels)
             .map(|number| Lane { side, number })
-            .find(|&lane| taken.next() != Some(lane));
+            .find(|&lane| lane != control && taken.next() != Some(lane));
         let lane = free.ok_or_else(|| {
             let most = self.config.max_channels;
             Error::new(ErrorKind::TooLarge, format!("all {most} channels are in use"))
@@ -132,7 +137,7 @@ impl ClientMachine {
         self.advance(now, lane);
     }
 
-    fn lanes(&self, side: Side) -> Vec<Lane> {
+    pub(super) fn lanes(&self, side: Side) -> Vec<Lane> {
         self.channels.keys().copied().filter(|lane| lane.side == side).collect()
     }
 
@@ -140,6 +145,13 @@ impl ClientMachine {
     pub(super) fn has_work(&self, side: Side) -> bool {
         let is_needed = |channel: &Channel| channel.owner != Owner::Control || channel.has_calls();
         self.channels.iter().any(|(lane, channel)| lane.side == side && is_needed(channel))
+    }
+
+    /// Whether the broker owes any channel of `side` a reply.
+    pub(super) fn awaits_reply(&self, side: Side) -> bool {
+        let is_owed =
+            |it: &Channel| matches!(it.phase, Phase::Opening | Phase::Calling(..) | Phase::Closing);
+        self.channels.iter().any(|(lane, channel)| lane.side == side && is_owed(channel))
     }
 
     pub(super) fn advance_all(&mut self, now: Time, side: Side) {
@@ -181,8 +193,11 @@ impl ClientMachine {
     }
 
     fn await_reply(&mut self, now: Time, lane: Lane, phase: Phase) {
-        self.channel(lane).phase = phase;
-        let patience = self.config.request_timeout.saturating_mul(STALL_FACTOR);
+        let channel = self.channel(lane);
+        channel.phase = phase;
+        let is_shared = channel.holds_up_requests();
+        let patience =
+            if is_shared { self.config.request_timeout } else { self.config.stall_timeout };
         self.timers.set(Timer::Channel(lane), now + patience);
     }
 
@@ -235,7 +250,7 @@ impl ClientMachine {
         if is_setting_up && self.channel(lane).is_set_up() {
             match owner {
                 Owner::Producer(producer) => self.on_producer_ready(now, producer),
-                Owner::Consumer(consumer) => self.on_consumer_ready(consumer),
+                Owner::Consumer(consumer) => self.on_consumer_ready(now, consumer),
                 Owner::Control | Owner::Retired => {}
             }
         }
@@ -269,51 +284,18 @@ impl ClientMachine {
         self.flush(lane.side);
     }
 
-    /// Every channel of `side` went down with its connection.
-    pub(super) fn on_channels_lost(&mut self, now: Time, side: Side, cause: &Error) {
-        // A fault that names no method is put down to the only call, or message, on its way.
-        let said = cause.detail::<BrokerError>();
-        let blamed =
-            said.filter(|said| said.code != BrokerError::CONNECTION_FORCED).map(|s| s.method);
-        let lanes = self.lanes(side);
-        let is_calling = |lane: &&Lane| matches!(self.channels[lane].phase, Phase::Calling(..));
-        let suspects = lanes.iter().filter(is_calling).count() + self.messages_in_flight(side);
-        let lost = cause.clone().with_kind(ErrorKind::ConnectionLost);
-        if blamed.is_some() {
-            self.suspect_messages(side, (suspects == 1).then_some(cause));
-        }
-        for lane in lanes {
-            let Some(channel) = self.channels.get_mut(&lane) else { continue };
-            channel.waiting.retain(|call| !matches!(call.step, Step::Replay(_)));
-            let is_to_blame = match (&channel.phase, blamed) {
-                (Phase::Calling(_, asked), Some(blamed)) => {
-                    *asked == blamed || blamed == MethodId::default() && suspects == 1
-                }
-                _ => false,
-            };
-            if matches!(channel.phase, Phase::Opening | Phase::Idle | Phase::Calling(..)) {
-                self.on_channel_down(
-                    now,
-                    lane,
-                    if is_to_blame { cause } else { &lost }.clone(),
-                    false,
-                );
-            }
-            // The connection's own back-off is enough.
-            if let Some(channel) = self.channels.get_mut(&lane) {
-                channel.phase = Phase::Down;
-            }
-            self.timers.set(Timer::Channel(lane), None);
-            self.advance(now, lane);
-        }
-    }
-
     fn take_call(&mut self, lane: Lane) -> Option<Call> {
         let phase = std::mem::replace(&mut self.channel(lane).phase, Phase::Resting);
         if let Phase::Calling(call, _) = phase { Some(call) } else { None }
     }
 
-    fn on_channel_down(&mut self, now: Time, lane: Lane, cause: Error, is_refusal: bool) {
+    pub(super) fn on_channel_down(
+        &mut self,
+        now: Time,
+        lane: Lane,
+        cause: Error,
+        is_refusal: bool,
+    ) {
         let call = self.take_call(lane);
         self.interrupt(now, lane, call, cause, is_refusal);
         if self.channels.contains_key(&lane) {
@@ -360,9 +342,14 @@ impl ClientMachine {
     pub(super) fn on_channel_timer(&mut self, now: Time, lane: Lane) {
         let is_held_up = self.link(lane.side).is_held_up();
         let Some(channel) = self.channels.get_mut(&lane) else { return };
+        let holds_up_requests = channel.holds_up_requests();
         match std::mem::replace(&mut channel.phase, Phase::Down) {
             Phase::Down | Phase::Resting => self.advance(now, lane),
             phase if is_held_up => self.await_reply(now, lane, phase),
+            phase if holds_up_requests => {
+                self.replace_control(now, lane);
+                self.await_reply(now, lane, phase);
+            }
             phase => {
                 channel.phase = phase;
                 let message = "the broker has stopped answering on a channel";
@@ -378,7 +365,7 @@ impl ClientMachine {
         self.advance(now, lane);
     }
 
-    fn fail_waiting(&mut self, now: Time, lane: Lane, cause: &Error) {
+    pub(super) fn fail_waiting(&mut self, now: Time, lane: Lane, cause: &Error) {
         for call in std::mem::take(&mut self.channel(lane).waiting) {
             self.on_refused(now, call, cause.clone());
         }
@@ -388,18 +375,6 @@ impl ClientMachine {
         self.timers.set(Timer::Channel(lane), None);
         for closer in self.channels.remove(&lane).into_iter().flat_map(|channel| channel.closers) {
             self.answer(closer, Ok(Answer::Done));
-        }
-    }
-
-    /// Ends everything that needs the connection of `side`, which cannot be had.
-    pub(super) fn end_channels(&mut self, now: Time, side: Side, cause: &Error) {
-        for lane in self.lanes(side) {
-            match self.owner(lane) {
-                Owner::Producer(producer) => self.end_producer(now, producer, Some(cause.clone())),
-                Owner::Consumer(consumer) => self.end_consumer(now, consumer, Some(cause.clone())),
-                Owner::Control => self.fail_waiting(now, lane, cause),
-                Owner::Retired => {}
-            }
         }
     }
 }

@@ -34,6 +34,10 @@ enum Phase {
 }
 
 impl Consumer {
+    pub(super) fn is_opening(&self) -> bool {
+        matches!(self.phase, Phase::Opening(_))
+    }
+
     fn is_overfull(&self) -> bool {
         self.subscription.as_ref().is_some_and(|s| self.unread_bytes > s.options.max_unread_bytes)
     }
@@ -132,6 +136,15 @@ impl ClientMachine {
         }
     }
 
+    /// Whether `side` has an overfull consumer that no prefetch holds back.
+    pub(super) fn has_unbounded_backlog(&self, side: Side) -> bool {
+        let overfull =
+            self.consumers.values().filter(|it| it.lane.side == side && it.is_overfull());
+        overfull
+            .flat_map(|it| &it.subscription)
+            .any(|it| it.options.no_ack || it.options.prefetch == 0)
+    }
+
     /// Asks for no more deliveries. [`Event::ConsumerEnded`] follows the last of them, and all can
     /// be settled until the consumer is closed.
     pub fn cancel_consumer(&mut self, now: Time, id: ConsumerId) {
@@ -185,16 +198,18 @@ impl ClientMachine {
         select.into_iter().chain(subscribe.into_iter().flatten()).collect()
     }
 
-    pub(super) fn on_consumer_ready(&mut self, id: ConsumerId) {
+    pub(super) fn on_consumer_ready(&mut self, now: Time, id: ConsumerId) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
         let (lane, subject) = (consumer.lane, consumer.subject());
-        consumer.subscription.iter_mut().for_each(Subscription::note_started);
-        match (std::mem::replace(&mut consumer.phase, Phase::Ready), subject) {
-            (Phase::Opening(request), _) => self.answer(request, Ok(Answer::Done)),
-            (_, Some(subject)) => {
-                self.announce(subject, State::Connected(self.endpoint(lane.side)))
-            }
-            (_, None) => {}
+        if consumer.subscription.as_mut().is_some_and(|it| !it.accept_start(now)) {
+            let message = "the broker was slow, so the consumer may have resumed too late";
+            return self.restart_channel(now, lane, Error::new(ErrorKind::Timeout, message));
+        }
+        if let Phase::Opening(request) = std::mem::replace(&mut consumer.phase, Phase::Ready) {
+            self.answer(request, Ok(Answer::Done));
+        }
+        if let Some(subject) = subject {
+            self.announce(subject, State::Connected(self.endpoint(lane.side)));
         }
         self.channel(lane).failures = 0;
         self.note_framing(id);
@@ -241,7 +256,7 @@ impl ClientMachine {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
         let subject = consumer.subject();
         let Some(subscription) = &mut consumer.subscription else {
-            if matches!(consumer.phase, Phase::Opening(_)) && !cause.is_retryable() {
+            if consumer.is_opening() && !cause.is_retryable() {
                 self.end_consumer(now, id, Some(cause));
             }
             return;
@@ -255,10 +270,9 @@ impl ClientMachine {
             _ if !self.config.recovery || cause.kind() == ErrorKind::TooLarge => false,
             (Phase::Ready, _) => true,
             _ if cause.is_retryable() => true,
+            // A transient queue goes only when its node is found dead or is back, however late.
+            (_, Some(BrokerError::NOT_FOUND)) => is_recorded && subscription.was_cut_off,
             // What follows can be the doing of a connection that the broker takes to be alive.
-            (_, Some(BrokerError::NOT_FOUND)) => {
-                is_recorded && is_patient && subscription.was_cut_off
-            }
             (_, Some(BrokerError::ACCESS_REFUSED | BrokerError::RESOURCE_LOCKED)) => is_patient,
             (_, Some(BrokerError::INTERNAL_ERROR)) => is_patient,
             (_, Some(BrokerError::PRECONDITION_FAILED)) => subscription.stop_guessing_offset(),
@@ -270,7 +284,7 @@ impl ClientMachine {
             || consumer.phase == Phase::Ready && code.is_some();
         subscription.was_cut_off |= is_cut_off;
         if !may_go_on {
-            let is_deleted = is_missing && !matches!(consumer.phase, Phase::Opening(_));
+            let is_deleted = is_missing && !consumer.is_opening();
             if is_deleted {
                 self.record.forget_queue(&queue);
             }
@@ -313,7 +327,7 @@ impl ClientMachine {
 
     fn end_subscription(&mut self, id: ConsumerId, cause: Option<Error>) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
-        let subject = consumer.subject().filter(|_| !matches!(consumer.phase, Phase::Opening(_)));
+        let subject = consumer.subject().filter(|_| !consumer.is_opening());
         let subscription = consumer.subscription.as_mut();
         if subscription.is_some_and(|s| !std::mem::replace(&mut s.has_ended, true)) {
             self.output.emit(Event::ConsumerEnded(id, cause.clone()));
@@ -324,7 +338,7 @@ impl ClientMachine {
     pub(super) fn end_consumer(&mut self, now: Time, id: ConsumerId, cause: Option<Error>) {
         let Some(consumer) = self.consumers.get(&id) else { return };
         let is_subscribed = consumer.subscription.as_ref().is_some_and(|s| !s.is_cancelled);
-        if is_subscribed && !matches!(consumer.phase, Phase::Opening(_)) {
+        if is_subscribed && !consumer.is_opening() {
             self.forget_if_unused(id);
         }
         self.write_acks(id);

@@ -74,7 +74,7 @@ impl ClientMachine {
         }
         self.statistics.delivered += 1;
         let receipt = Receipt { consumer: id, generation: consumer.generation, tag };
-        if request.is_some_and(|request| self.pending.contains_key(&request)) {
+        if self.is_awaited(request) {
             self.answer(request, Ok(Answer::Got { message, receipt }));
         } else {
             self.settle(receipt, Verdict::Nack(Requeue::Yes));

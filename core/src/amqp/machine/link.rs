@@ -209,6 +209,9 @@ impl ClientMachine {
         if let Some(connection) = self.link(side).connection() {
             connection.transmit(now, out);
         }
+        if self.link(side).is_paused {
+            self.pace_reads(now, side);
+        }
     }
 
     pub(super) fn receive_frames(&mut self, now: Time, conn: ConnId, bytes: &mut BytesMut) {
@@ -295,11 +298,19 @@ impl ClientMachine {
         self.timers.set(Timer::Reads(side), Time::ZERO);
     }
 
+    /// Whether an overfull consumer's handler may be waiting for something that lies behind its own
+    /// deliveries, and so would never take them.
+    fn must_read_on(&self, side: Side) -> bool {
+        // Sends wait for the replies that restore things.
+        side == Side::Main && !self.replay.is_restored
+            || (self.awaits_reply(side) || self.awaits_outcome(side))
+                && !self.has_unbounded_backlog(side)
+    }
+
     pub(super) fn pace_reads(&mut self, now: Time, side: Side) {
+        let link = &self.links[side as usize];
+        let must_pause = link.overfull > 0 && link.is_open() && !self.must_read_on(side);
         let link = &mut self.links[side as usize];
-        // The consumer may be waiting for a send, and that for the replies that restore things.
-        let is_restoring = side == Side::Main && !self.replay.is_restored;
-        let must_pause = link.overfull > 0 && link.is_open() && !is_restoring;
         if let Phase::Connected(conn, connection) = &mut link.phase
             && std::mem::replace(&mut link.is_paused, must_pause) != must_pause
         {

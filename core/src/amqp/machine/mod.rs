@@ -11,6 +11,7 @@ mod consumer;
 mod event;
 mod get;
 mod link;
+mod loss;
 mod outbox;
 mod producer;
 mod record;
@@ -61,6 +62,8 @@ pub struct ClientMachine {
     /// The last bytes of lost connections, such as the answer to the broker's close.
     farewells: BTreeMap<ConnId, WriteQueue>,
     channels: BTreeMap<Lane, Channel>,
+    /// On each connection, the number of the channel for the client's own requests.
+    control: [u16; Side::ALL.len()],
     producers: BTreeMap<ProducerId, Producer>,
     consumers: BTreeMap<ConsumerId, Consumer>,
     /// The consumer that serves `get` for each queue.
@@ -111,6 +114,7 @@ impl ClientMachine {
             links: Default::default(),
             farewells: BTreeMap::new(),
             channels: BTreeMap::new(),
+            control: [1; Side::ALL.len()],
             producers: BTreeMap::new(),
             consumers: BTreeMap::new(),
             getters: BTreeMap::new(),

@@ -45,6 +45,10 @@ enum Phase {
 }
 
 impl Producer {
+    pub(super) fn is_opening(&self) -> bool {
+        matches!(self.phase, Phase::Opening(_))
+    }
+
     fn subject(&self) -> Subject {
         Subject::Producer(self.options.target.name().to_owned())
     }
@@ -170,10 +174,10 @@ impl ClientMachine {
             producer.largest_frame = 0;
         }
         let subject = producer.subject();
-        match std::mem::replace(&mut producer.phase, Phase::Ready) {
-            Phase::Opening(request) => self.answer(request, Ok(Answer::Done)),
-            _ => self.announce(subject, State::Connected(endpoint)),
+        if let Phase::Opening(request) = std::mem::replace(&mut producer.phase, Phase::Ready) {
+            self.answer(request, Ok(Answer::Done));
         }
+        self.announce(subject, State::Connected(endpoint));
         self.continue_producer(now, id);
     }
 
@@ -204,6 +208,7 @@ impl ClientMachine {
         if let Some(producer) = self.producers.get_mut(&id) {
             producer.outbox.rewind();
         }
+        self.statistics.recoveries += u64::from(is_refusal);
         self.announce(subject, State::Recovering(cause));
         self.continue_producer(now, id);
     }
@@ -211,6 +216,12 @@ impl ClientMachine {
     pub(super) fn messages_in_flight(&self, side: Side) -> usize {
         let producers = self.producers.values().filter(|producer| producer.lane.side == side);
         producers.map(|producer| producer.outbox.in_flight()).sum()
+    }
+
+    /// Whether a confirm, or the reply to a call, is due on the connection of `side`.
+    pub(super) fn awaits_outcome(&self, side: Side) -> bool {
+        let mut producers = self.producers.values().filter(|producer| producer.lane.side == side);
+        producers.any(|producer| !producer.outbox.sent().is_empty() || !producer.calls.is_empty())
     }
 
     /// The broker has closed the connection for a fault, which a message may have caused. With a

@@ -3,19 +3,23 @@
 //! A pass declares every exchange, then every queue, then every binding, on the control channel.
 //! A refusal costs only its own step. Consumers and sends wait for the first pass; further passes
 //! follow while the broker still holds things for a connection that it has not yet found dead.
+//! A queue whose node is down can stay so for days, so the passes for it leave out all the rest.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::channel::{Call, Lane, Step};
+use super::channel::{Call, Step};
 use super::link::Side;
 use super::record::Record;
 use super::{Answer, ClientMachine, Timer};
-use crate::amqp::wire::Method;
-use crate::amqp::{BrokerError, Request};
+use crate::amqp::wire::{Method, MethodId};
+use crate::amqp::{BrokerError, Connection, Request};
 use crate::time::Time;
-use crate::{Error, ErrorKind, State, Subject};
+use crate::{Error, ErrorKind, Result, State, Subject};
 
-const CONTROL: Lane = Lane { side: Side::Main, number: 1 };
+/// A request that changes nothing. Its reply shows that what went before it has succeeded.
+const ROUND_TRIP: Method<'static> =
+    Method::BasicQos { prefetch_size: 0, prefetch_count: 0, global: false };
 /// The broker takes up to three heartbeat intervals to drop a dead connection.
 const PATIENT_HEARTBEATS: u32 = 4;
 
@@ -28,7 +32,12 @@ pub(super) struct Replay {
     passes: u32,
     /// Ends of passes, and probes, that have not been answered.
     unfinished: usize,
-    must_repeat: bool,
+    /// The next pass is to declare everything, and not only what was refused.
+    is_whole_due: bool,
+    /// The names that were refused since the last pass began.
+    refused: BTreeSet<String>,
+    /// The names that the application knows to be recovering.
+    troubled: BTreeSet<String>,
 }
 
 impl Default for Replay {
@@ -38,7 +47,9 @@ impl Default for Replay {
             patient_until: Time::ZERO,
             passes: 0,
             unfinished: 0,
-            must_repeat: false,
+            is_whole_due: false,
+            refused: BTreeSet::new(),
+            troubled: BTreeSet::new(),
         }
     }
 }
@@ -47,22 +58,41 @@ impl Default for Replay {
 pub(super) struct Replayed {
     /// The name in the record. For a queue that the broker names, the request has none.
     name: String,
-    /// `None` is a round trip that changes nothing, and ends a pass.
+    /// `None` is a round trip, and ends a pass.
     request: Option<Request>,
 }
 
 impl Replayed {
-    /// What to send, unless the application has deleted the thing meanwhile.
-    pub(super) fn method<'a>(&'a self, record: &'a Record) -> Option<Method<'a>> {
-        let Some(request) = &self.request else {
-            return Some(Method::BasicQos { prefetch_size: 0, prefetch_count: 0, global: false });
+    /// Sends it, unless the application has deleted the thing meanwhile, and says what it sent.
+    pub(super) fn send(
+        &self,
+        record: &Record,
+        connection: &mut Connection,
+        channel: u16,
+    ) -> Result<Option<MethodId>> {
+        let mut method = match &self.request {
+            None => ROUND_TRIP,
+            Some(request) if self.is_wanted(request, record) => request.method(record.renamed()),
+            Some(_) => return Ok(None),
         };
-        let is_wanted = match request {
+        // To answer, the broker asks the queue for its counts, and if the queue's node was killed
+        // it goes on asking for a minute. Only a name that it makes up is worth an answer.
+        if let Method::QueueDeclare { queue, no_wait, .. } = &mut method {
+            *no_wait = *queue != "";
+        }
+        connection.send(channel, &method)?;
+        if !method.expects_reply() {
+            connection.send(channel, &ROUND_TRIP)?;
+        }
+        Ok(Some(method.id()))
+    }
+
+    fn is_wanted(&self, request: &Request, record: &Record) -> bool {
+        match request {
             Request::Bind(binding) => record.has_binding(binding),
             Request::DeclareExchange(_) => record.exchange(&self.name).is_some(),
             _ => record.queue(&self.name).is_some(),
-        };
-        is_wanted.then(|| request.method(record.renamed()))
+        }
     }
 
     fn call(name: &str, request: impl Into<Option<Request>>) -> Call {
@@ -95,7 +125,9 @@ impl ClientMachine {
     /// The connection of `side` was lost, and the broker may have lost the topology with it.
     pub(super) fn doubt_topology(&mut self, now: Time, side: Side) {
         if side == Side::Main {
-            self.replay = Replay { is_restored: self.record.is_empty(), ..Replay::default() };
+            let troubled = std::mem::take(&mut self.replay.troubled);
+            self.replay =
+                Replay { is_restored: self.record.is_empty(), troubled, ..Replay::default() };
             self.timers.set(Timer::Replay, None);
             // Those that were between two channels have not been told.
             let on_main = self.consumers.values_mut().filter(|it| it.lane.side == Side::Main);
@@ -106,7 +138,7 @@ impl ClientMachine {
             if self.link(Side::Main).is_open() {
                 (self.replay.is_restored, self.replay.unfinished) =
                     (false, self.replay.unfinished + 1);
-                self.enqueue(now, CONTROL, Replayed::call("", None));
+                self.enqueue(now, self.control_lane(Side::Main), Replayed::call("", None));
                 self.pace_reads(now, Side::Main);
             }
         }
@@ -124,15 +156,20 @@ impl ClientMachine {
     pub(super) fn begin_restoring(&mut self, now: Time) {
         self.be_patient(now);
         if !self.replay.is_restored {
+            self.replay.is_whole_due = true;
             self.start_replay(now);
         }
     }
 
     /// Asks for another pass, because something recorded has turned out to be missing.
     pub(super) fn replay_again(&mut self, now: Time) {
-        if self.replay.unfinished > 0 {
-            self.replay.must_repeat = true;
-        } else {
+        self.replay.is_whole_due = true;
+        self.plan_pass(now);
+    }
+
+    fn plan_pass(&mut self, now: Time) {
+        let Replay { unfinished, is_whole_due, refused, .. } = &self.replay;
+        if *unfinished == 0 && (*is_whole_due || !refused.is_empty()) {
             let wait = self.config.backoff.delay(self.replay.passes, &mut self.rng);
             self.timers.set_no_later(Timer::Replay, now + wait);
         }
@@ -142,26 +179,31 @@ impl ClientMachine {
         if !self.link(Side::Main).is_open() {
             return;
         }
+        let is_whole = std::mem::take(&mut self.replay.is_whole_due);
+        let refused = std::mem::take(&mut self.replay.refused);
+        let is_due = |name: &str| is_whole || refused.contains(name);
         let record = &self.record;
-        let exchanges = record.exchanges().map(|name| {
+        let exchanges = record.exchanges().filter(|name| is_due(name)).map(|name| {
             Replayed::call(name, record.exchange(name).cloned().map(Request::DeclareExchange))
         });
         // A queue that the broker named cannot be declared by name, and may still be there.
-        let queues = record.queues().map(|(name, queue)| match queue.name.as_str() {
-            "" => Replayed::call(name, Request::InspectQueue(name.clone())),
-            _ => Replayed::call(name, Request::DeclareQueue(queue.clone())),
+        let queues = record.queues().filter(|(name, _)| is_due(name)).map(|(name, queue)| {
+            match queue.name.as_str() {
+                "" => Replayed::call(name, Request::InspectQueue(name.clone())),
+                _ => Replayed::call(name, Request::DeclareQueue(queue.clone())),
+            }
         });
-        let bindings = record.bindings().map(|binding| {
-            let request = Request::Bind(binding.clone());
-            Replayed::call(request.clone().subject(), request)
-        });
+        let bindings =
+            record.bindings().filter(|it| is_due(it.destination.name()) || is_due(&it.source));
+        let bindings =
+            bindings.map(|it| Replayed::call(it.destination.name(), Request::Bind(it.clone())));
         let pass: Vec<_> =
             exchanges.chain(queues).chain(bindings).chain([Replayed::call("", None)]).collect();
-        let waiting = &mut self.channel(CONTROL).waiting;
+        let waiting = &mut self.channel(self.control_lane(Side::Main)).waiting;
         pass.into_iter().rev().for_each(|call| waiting.push_front(call));
         self.replay.passes += 1;
         self.replay.unfinished += 1;
-        self.advance(now, CONTROL);
+        self.advance(now, self.control_lane(Side::Main));
     }
 
     pub(super) fn on_replayed(&mut self, now: Time, replayed: Replayed, answer: Answer) {
@@ -191,15 +233,21 @@ impl ClientMachine {
             Request::InspectQueue(_) if may_pass && !error.is_retryable() => {
                 let declare = self.record.queue(&name).cloned().map(Request::DeclareQueue);
                 if declare.is_some() {
-                    self.channel(CONTROL).waiting.push_front(Replayed::call(&name, declare));
+                    self.channel(self.control_lane(Side::Main))
+                        .waiting
+                        .push_front(Replayed::call(&name, declare));
                 }
             }
             _ if error.is_retryable() || may_pass && self.is_patient(now) => {
-                self.replay.must_repeat = true;
-                self.announce(Subject::Resource(name), State::Recovering(error));
+                self.replay.is_whole_due |= !error.is_retryable();
+                self.replay.refused.insert(name.clone());
+                if self.replay.troubled.insert(name.clone()) {
+                    self.announce(Subject::Resource(name), State::Recovering(error));
+                }
             }
             _ => {
                 self.record.give_up(&name, &request);
+                self.replay.troubled.remove(&name);
                 let error = error.context("it could not be restored");
                 self.announce(Subject::Resource(name), State::Closed(Some(error)));
             }
@@ -209,9 +257,13 @@ impl ClientMachine {
     fn end_pass(&mut self, now: Time) {
         self.replay.unfinished = self.replay.unfinished.saturating_sub(1);
         if self.replay.unfinished == 0 {
-            if std::mem::take(&mut self.replay.must_repeat) {
-                self.replay_again(now);
+            let Replay { troubled, refused, .. } = &mut self.replay;
+            let restored = Vec::from_iter(troubled.difference(refused).cloned());
+            troubled.retain(|name| refused.contains(name));
+            for name in restored {
+                self.announce(Subject::Resource(name), State::Connected(self.endpoint(Side::Main)));
             }
+            self.plan_pass(now);
             self.resume_work(now);
         }
     }

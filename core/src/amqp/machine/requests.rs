@@ -49,7 +49,7 @@ impl ClientMachine {
         if let Some(queue) = request.queue_mut() {
             *queue = self.record.first_name(queue).to_owned();
         }
-        let lane = Lane { side: self.side_for(&request), number: 1 };
+        let lane = self.control_lane(self.side_for(&request));
         Ok(self.make_call(now, lane, Step::Request(request)))
     }
 
@@ -59,13 +59,13 @@ impl ClientMachine {
         let Login::Plain { user, .. } = &self.config.login else {
             return Err(Error::invalid("a login with a certificate has no secret to update"));
         };
-        let updated = self.config.clone().credentials(user, secret.clone());
+        let updated = self.config.clone().credentials(user, secret);
         updated.validate()?;
         let previous = std::mem::replace(&mut self.config, updated).login;
         let sides: Vec<_> = Side::ALL.into_iter().filter(|&s| self.link(s).is_used()).collect();
         let request = self.expect(now, Pending::Secret { left: sides.len(), previous });
         for side in sides {
-            let call = Call { request: Some(request), step: Step::UpdateSecret(secret.clone()) };
+            let call = Call { request: Some(request), step: Step::UpdateSecret };
             self.enqueue(now, Lane { side, number: 0 }, call);
         }
         Ok(request)
@@ -74,6 +74,24 @@ impl ClientMachine {
     /// Says that nobody waits for `request` any more. A message that it gets is put back.
     pub fn withdraw(&mut self, now: Time, request: RequestId) {
         self.give_up(now, request, Error::closed("request"));
+    }
+
+    pub(super) fn control_lane(&self, side: Side) -> Lane {
+        Lane { side, number: self.control[side as usize] }
+    }
+
+    /// Leaves `stuck` to its overdue request, and moves those behind it to a new channel. RabbitMQ
+    /// holds a channel for a minute when it is asked about a queue whose node was killed.
+    pub(super) fn replace_control(&mut self, now: Time, stuck: Lane) {
+        let Ok(lane) = self.add_channel(stuck.side, Owner::Control) else { return };
+        self.control[stuck.side as usize] = lane.number;
+        self.channel(stuck).owner = Owner::Retired;
+        let waiting = std::mem::take(&mut self.channel(stuck).waiting);
+        for request in waiting.iter().filter_map(|call| call.request) {
+            self.pending.entry(request).and_modify(|pending| *pending = Pending::Call(lane));
+        }
+        self.channel(lane).waiting = waiting;
+        self.advance(now, lane);
     }
 
     fn side_for(&self, request: &Request) -> Side {
@@ -119,6 +137,10 @@ impl ClientMachine {
         let request = self.output.next_request();
         self.output.emit(Event::Answered(request, Ok(Answer::Done)));
         request
+    }
+
+    pub(super) fn is_awaited(&self, request: Option<RequestId>) -> bool {
+        request.is_some_and(|request| self.pending.contains_key(&request))
     }
 
     /// Gives `request` its outcome, unless it has had one.
@@ -200,13 +222,13 @@ impl ClientMachine {
                 Method::TxCommit
             }
             Step::Request(request) => request.method(self.record.renamed()),
-            Step::Replay(replayed) => match replayed.method(&self.record) {
-                Some(method) => method,
-                None => return Ok(None),
-            },
-            Step::UpdateSecret(secret) => Method::ConnectionUpdateSecret {
-                new_secret: Hidden(secret.expose()),
-                reason: "renewed by the application".into(),
+            Step::Replay(replayed) => return replayed.send(&self.record, connection, lane.number),
+            Step::UpdateSecret => match &self.config.login {
+                Login::Plain { password, .. } => Method::ConnectionUpdateSecret {
+                    new_secret: Hidden(password.expose()),
+                    reason: "renewed by the application".into(),
+                },
+                Login::External => return Ok(None),
             },
         };
         connection.send(lane.number, &method).map(|()| Some(method.id()))
@@ -229,12 +251,22 @@ impl ClientMachine {
             Step::Cancel(_) => self.on_cancelled(lane),
             Step::Get(_) => self.on_got(now, lane, call.request, reply),
             Step::Commit(_) => self.on_committed(lane, call.request),
-            Step::Request(request) => {
-                self.record.note(request, &answer);
-                self.answer(call.request, Ok(answer));
-            }
+            Step::Request(request) => match (request, answer) {
+                // Nobody will ever learn the name that the broker gave it.
+                (Request::DeclareQueue(queue), Answer::Queue(QueueInfo { name, .. }))
+                    if queue.name.is_empty() && !self.is_awaited(call.request) =>
+                {
+                    let delete = Request::DeleteQueue { name, if_unused: false, if_empty: false };
+                    let control = self.control_lane(lane.side);
+                    self.enqueue(now, control, Call::internal(Step::Request(delete)));
+                }
+                (request, answer) => {
+                    self.record.note(request, &answer);
+                    self.answer(call.request, Ok(answer));
+                }
+            },
             Step::Replay(replayed) => self.on_replayed(now, replayed, answer),
-            Step::UpdateSecret(_) => match call.request.and_then(|r| self.pending.get_mut(&r)) {
+            Step::UpdateSecret => match call.request.and_then(|r| self.pending.get_mut(&r)) {
                 Some(Pending::Secret { left: left @ 2.., .. }) => *left -= 1,
                 _ => self.answer(call.request, Ok(answer)),
             },
@@ -245,7 +277,7 @@ impl ClientMachine {
     pub(super) fn on_refused(&mut self, now: Time, call: Call, error: Error) {
         let error = match call.step {
             Step::Replay(replayed) => return self.on_replay_refused(now, replayed, error),
-            Step::UpdateSecret(_)
+            Step::UpdateSecret
                 if BrokerError::code_of(&error) == Some(BrokerError::NOT_ALLOWED) =>
             {
                 if let Some(Pending::Secret { previous, .. }) =

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::record::Record;
-use crate::amqp::options::STREAM_OFFSET;
+use crate::amqp::options::{STREAM_OFFSET, age_of};
 use crate::amqp::wire::Method;
 use crate::amqp::{Batch, ConsumerOptions, Offset};
 use crate::machine::ConsumerId;
@@ -22,6 +22,9 @@ pub(super) struct Subscription {
     /// When it first asked for messages, and whether the broker has agreed.
     asked_at: Time,
     has_started: bool,
+    /// When it worked out the age to resume at, and how much later the broker may hear of that.
+    reckoned_at: Option<Time>,
+    margin: Duration,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -44,6 +47,8 @@ impl Subscription {
             next_offset: None,
             asked_at: Time::ZERO,
             has_started: false,
+            reckoned_at: None,
+            margin: Duration::from_secs(1),
         }
     }
 
@@ -60,18 +65,17 @@ impl Subscription {
     ) -> [Method<'static>; 2] {
         let ConsumerOptions { ref queue, prefetch, no_ack, exclusive, .. } = self.options;
         let mut arguments = self.options.arguments.clone();
-        let starts_at_end = self.source == Source::Stream
-            && arguments
-                .get(STREAM_OFFSET)
-                .is_none_or(|start| matches!(start.as_str(), Some("next" | "last")));
+        let age = arguments.get(STREAM_OFFSET).map_or(Some(Duration::ZERO), |start| age_of(&start));
+        self.reckoned_at = None;
         if !self.has_started {
             self.asked_at = now;
         } else if let Some(offset) = self.next_offset {
             arguments.insert(STREAM_OFFSET, Offset::At(offset));
-        } else if starts_at_end {
-            // No offset is known, but the time is. The margin is for the broker's rounding.
-            arguments
-                .insert(STREAM_OFFSET, Offset::Age(now - self.asked_at + Duration::from_secs(1)));
+        } else if let Some(age) = age.filter(|_| self.source == Source::Stream) {
+            // No offset is known, but the time is.
+            let age = age.saturating_add(now - self.asked_at + self.margin);
+            arguments.insert(STREAM_OFFSET, Offset::Age(age));
+            self.reckoned_at = Some(now);
         }
         let consume = Method::BasicConsume {
             queue: record.current_name(queue).to_owned().into(),
@@ -85,8 +89,15 @@ impl Subscription {
         [Method::BasicQos { prefetch_size: 0, prefetch_count: prefetch, global: false }, consume]
     }
 
-    pub(super) fn note_started(&mut self) {
+    /// The broker has agreed. It is to be asked again if it may have taken an age too late.
+    pub(super) fn accept_start(&mut self, now: Time) -> bool {
+        let delay = self.reckoned_at.map_or(Duration::ZERO, |then| now - then);
+        if delay > self.margin && self.next_offset.is_none() {
+            self.margin = delay * 2;
+            return false;
+        }
         (self.has_started, self.was_cut_off) = (true, false);
+        true
     }
 
     pub(super) fn note_delivered(&mut self, batch: &Batch) {

@@ -63,7 +63,10 @@ impl Commit {
 
     /// Adds to the commit's error what became of it.
     pub(super) fn explain(&self, error: Error) -> Error {
-        let blamed = error.detail::<BrokerError>().map(|said| said.method);
+        // A message that cost the whole connection may have been another channel's.
+        let said =
+            error.detail::<BrokerError>().filter(|_| error.kind() != ErrorKind::ConnectionLost);
+        let blamed = said.map(|said| said.method);
         error.with_fate(match (self.is_sent, blamed == Some(BASIC_PUBLISH)) {
             (false, _) => Fate::NotSent,
             (true, true) => Fate::Rejected,
@@ -98,12 +101,20 @@ impl ClientMachine {
         mut message: Message<'_>,
     ) -> Result<()> {
         target.validate()?;
+        let renamed = self.record.renamed().get(&target.routing_key);
+        let renamed = renamed.filter(|_| target.exchange.is_empty()).map(Target::queue);
+        let target = renamed.as_ref().unwrap_or(target);
         let mut head = std::mem::take(&mut self.head);
         let (_, transaction) = self.transaction(id)?;
         let framing = transaction.framing.ok_or_else(|| Error::invalid("it is not open yet"))?;
         framing.encode_head(target, &mut message, &mut head).map_err(|e| e.about(target.name()))?;
         let messages = &mut transaction.next.messages;
-        check_size("the transaction", messages.len() + message.body.len(), framing.max_body_bytes)?;
+        let bytes = messages.len() + message.body.len();
+        check_size(
+            "the transaction, which max_message_bytes bounds,",
+            bytes,
+            framing.max_body_bytes,
+        )?;
         framing.write(&head, &mut message, messages);
         self.head = head;
         Ok(())

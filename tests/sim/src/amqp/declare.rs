@@ -90,8 +90,8 @@ impl Cluster {
                 durable,
                 exclusive,
                 auto_delete,
+                no_wait,
                 ref arguments,
-                ..
             } => {
                 let name = match name(queue)? {
                     name if passive => name.to_owned(),
@@ -108,7 +108,8 @@ impl Cluster {
                         self.declare_queue(at, name, wanted)?
                     }
                 };
-                let queue = self.queue(at, &(&name).into())?;
+                let find = if no_wait { Self::queue_record } else { Self::queue };
+                let queue = find(self, at, &(&name).into())?;
                 let (message_count, consumer_count) =
                     (queue.ready.len() as u32, queue.consumers.len() as u32);
                 Method::QueueDeclareOk { queue: name.into(), message_count, consumer_count }
@@ -116,7 +117,7 @@ impl Cluster {
             Method::QueueBind {
                 ref queue, ref exchange, ref routing_key, ref arguments, ..
             } => {
-                self.queue(at, queue)?;
+                self.queue_record(at, queue)?;
                 let to = Destination::Queue(queue.to_string());
                 self.bind(exchange, route(to, routing_key, arguments))
                     .map(|()| Method::QueueBindOk)?
@@ -162,10 +163,16 @@ impl Cluster {
         self.exchanges.get_mut(name(text)?).ok_or_else(|| not_found("exchange", text))
     }
 
-    /// A queue that the connection at `at` may use.
+    /// A queue that the connection at `at` may use, and that can answer.
     pub(super) fn queue(&mut self, at: At, text: &Text<'_>) -> Result<&mut Queue, Refusal> {
+        let queue = self.queue_record(at, text)?;
+        if queue.is_down { Err(Refusal::Wait(text.to_string())) } else { Ok(queue) }
+    }
+
+    /// As [`Self::queue`], for what needs only the cluster's record of it.
+    fn queue_record(&mut self, at: At, text: &Text<'_>) -> Result<&mut Queue, Refusal> {
         let queue = self.queues.get_mut(name(text)?).ok_or_else(|| not_found("queue", text))?;
-        if queue.is_down {
+        if queue.is_absent {
             let text = format!(
                 "NOT_FOUND - home node 'rabbit' of durable queue '{text}' in vhost '/' is down or inaccessible"
             );
@@ -212,7 +219,7 @@ impl Cluster {
             return Err(precondition(format!("invalid property for queue '{name}' in vhost '/'")));
         }
         if self.queues.contains_key(name) {
-            let found = self.queue(at, &name.into())?;
+            let found = self.queue_record(at, &name.into())?;
             let flags = |it: &Queue| (it.kind, it.durable, it.owner, it.auto_delete);
             check_equivalent(
                 "queue",

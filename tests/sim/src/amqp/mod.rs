@@ -13,6 +13,7 @@ mod publish;
 mod queue;
 mod routing;
 mod session;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -32,7 +33,8 @@ type Host = model::Host<Timer>;
 /// RabbitMQ has no such limit. This one guards the stack.
 const MAX_NESTING: usize = 1000;
 
-/// A cluster of RabbitMQ nodes. A classic queue lives on the node that declared it.
+/// A cluster of RabbitMQ nodes. A classic queue lives on the node that declared it. While that
+/// is down, a channel that asks about the queue does nothing else for a minute, and then fails.
 ///
 /// ```
 /// use tickmq_core::amqp::Config;
@@ -80,6 +82,8 @@ pub enum Timer {
     Sync,
     /// A message's time to live is over.
     Expiry,
+    /// A channel has waited long enough for a queue whose node is down.
+    GiveUp(Peer, u16),
 }
 
 /// One channel of one connection.
@@ -94,6 +98,8 @@ struct At {
 enum Refusal {
     Channel(u16, String),
     Connection(u16, String),
+    /// The node of this queue is down, and the channel waits for it.
+    Wait(String),
     Breach(Breach),
 }
 
@@ -207,10 +213,11 @@ impl Model for Cluster {
         format!("amqp://guest:guest@{}", crate::model::host_list(endpoints))
     }
 
-    fn started(&mut self, _: &mut Host, node: usize) {
+    fn started(&mut self, host: &mut Host, node: usize) {
         self.live_nodes += 1;
         let homed = self.queues.values_mut().filter(|queue| queue.home == Some(node));
-        homed.for_each(|queue| queue.is_down = false);
+        homed.for_each(|queue| (queue.is_down, queue.is_absent) = (false, false));
+        self.wake_channels(host);
     }
 
     fn accept(&mut self, host: &mut Host, peer: Peer, listener: Listener) {
@@ -240,6 +247,7 @@ impl Model for Cluster {
             Timer::Heartbeat(peer) => self.beat(host, peer),
             Timer::Sync => self.sync(host),
             Timer::Expiry => {}
+            Timer::GiveUp(peer, channel) => self.give_up(host, At { peer, channel }),
         }
         self.dispatch(host);
     }
@@ -249,6 +257,7 @@ impl Model for Cluster {
         self.nack_unsynced(host, node);
         self.live_nodes -= 1;
         if self.live_nodes == 0 {
+            self.queues.values_mut().for_each(|queue| queue.is_absent = queue.is_down);
             let transient = self.exchanges.iter().filter(|(_, exchange)| !exchange.durable);
             for name in transient.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
                 self.delete_exchange(&name);

@@ -33,6 +33,8 @@ pub(super) struct Queue {
     /// The node of a queue that is not replicated.
     pub(super) home: Option<usize>,
     pub(super) is_down: bool,
+    /// Every node has been down since its own was, so the others know it only from their disks.
+    pub(super) is_absent: bool,
     /// In the order of delivery: by priority, then by id, which in a stream is the offset.
     pub(super) ready: BTreeMap<(Reverse<u8>, u64), Entry>,
     /// The first has the next turn.
@@ -105,6 +107,7 @@ impl Queue {
             arguments,
             home,
             is_down: false,
+            is_absent: false,
             ready,
             consumers,
         }

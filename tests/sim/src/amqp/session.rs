@@ -11,6 +11,7 @@ use tickmq_core::time::Time;
 
 use super::consume::Held;
 use super::publish::{Confirms, Incoming, Staged};
+use super::waiting::Waiting;
 use super::{At, Cluster, Host, Refusal, Timer, send};
 use crate::model::{Breach, Peer};
 
@@ -53,6 +54,7 @@ pub(super) struct Channel {
     pub(super) staged: Option<Vec<Staged>>,
     /// The address of its direct reply-to consumer, and that consumer's tag.
     pub(super) reply_to: Option<(String, String)>,
+    pub(super) waiting: Option<Waiting>,
 }
 
 impl Session {
@@ -139,7 +141,12 @@ impl Cluster {
         self.session(peer).stage = Stage::StartOk;
     }
 
-    fn take_frame(&mut self, host: &mut Host, peer: Peer, frame: Frame<'_>) -> Result<(), Breach> {
+    pub(super) fn take_frame(
+        &mut self,
+        host: &mut Host,
+        peer: Peer,
+        frame: Frame<'_>,
+    ) -> Result<(), Breach> {
         let at = At { peer, channel: frame.channel };
         let method = (frame.kind == FrameKind::Method).then(|| Method::decode(frame.payload));
         let method = method.transpose()?;
@@ -155,6 +162,7 @@ impl Cluster {
             Ok(()) => {}
             Err(Refusal::Channel(code, text)) => self.close_channel(host, at, code, &text, id),
             Err(Refusal::Connection(code, text)) => self.close_session(host, peer, code, &text, id),
+            Err(Refusal::Wait(queue)) => self.start_waiting(host, at, frame, id, queue),
             Err(Refusal::Breach(breach)) => return Err(breach),
         }
         Ok(())
@@ -244,6 +252,10 @@ impl Cluster {
             send(host, at, &Method::ChannelOpenOk);
             return Ok(());
         };
+        if let Some(waiting) = &mut channel.waiting {
+            waiting.hold(frame);
+            return Ok(());
+        }
         let reply = match method {
             Some(Method::ChannelOpen) => Err(Breach::new("a second channel.open"))?,
             Some(Method::ChannelClose { .. }) if channel.is_closing => Some(Method::ChannelCloseOk),
@@ -292,7 +304,14 @@ impl Cluster {
         }
     }
 
-    fn close_channel(&mut self, host: &mut Host, at: At, code: u16, text: &str, id: MethodId) {
+    pub(super) fn close_channel(
+        &mut self,
+        host: &mut Host,
+        at: At,
+        code: u16,
+        text: &str,
+        id: MethodId,
+    ) {
         self.release_channel(host, at);
         *self.channel(at) = Channel { is_closing: true, ..Channel::default() };
         send(

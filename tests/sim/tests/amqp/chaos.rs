@@ -8,7 +8,7 @@ use std::time::Duration;
 use tickmq_core::amqp::{
     Client, Config, Consumer, Delivery, ExchangeKind, Message, Offset, Producer, Requeue, Target,
 };
-use tickmq_core::{ErrorKind, Fate, SendLimits};
+use tickmq_core::{Error, ErrorKind, Fate, SendLimits};
 use tickmq_sim::amqp::Cluster;
 use tickmq_sim::check::{self, Sends};
 use tickmq_sim::{Broker, Chaos, Outcome, Sim, simulate};
@@ -82,6 +82,7 @@ async fn produce(
     name: usize,
     count: usize,
     is_wild: bool,
+    may_lose_binding: bool,
 ) -> Outcome<Sends> {
     let (mut rng, mut sends, mut bad) = (sim.rng(), Sends::default(), BTreeSet::new());
     for number in 0..count {
@@ -111,8 +112,8 @@ async fn produce(
     assert!(sends.confirmed().all(|body| !bad.contains(body)), "a bad message was confirmed");
     let blamed = sends.failures().filter(|error| error.kind() != ErrorKind::Timeout);
     let blamed = blamed.filter(|error| !error.to_string().contains("a queue refused it"));
-    // While a queue's node is down, its binding to a restored exchange cannot be made.
-    let blamed = blamed.filter(|error| !error.to_string().contains(r#"routing key "job""#));
+    let is_unbound = |error: &&Error| error.to_string().contains(r#"routing key "job""#);
+    let blamed = blamed.filter(|error| !(may_lose_binding && is_unbound(error)));
     assert!(blamed.count() <= bad.len(), "a good message was blamed");
     Ok(sends)
 }
@@ -142,8 +143,12 @@ fn is_kept(body: &[u8]) -> bool {
 
 async fn work_queue(sim: Sim) -> Outcome {
     let (mut rng, (broker, client)) = (sim.rng(), start_any(&sim).await?);
-    client.declare_exchange("work", ExchangeKind::Direct).durable(rng.bool()).await?;
-    let is_quorum = rng.bool();
+    let (is_durable, is_quorum) = (rng.bool(), rng.bool());
+    client.declare_exchange("work", ExchangeKind::Direct).durable(is_durable).await?;
+    // A transient exchange goes when every node is down. If another node is back before that of a
+    // classic queue, RabbitMQ with Mnesia refuses to bind the queue (`{absent, Q, nodedown}` in
+    // `rabbit_db_binding`). Until it can, a message really has no route.
+    let may_lose_binding = !is_durable && !is_quorum && broker.url().contains(',');
     for queue in ["jobs", "audit"] {
         let declare = client.declare_queue(queue);
         if is_quorum { declare.quorum().delivery_limit(None) } else { declare }.await?;
@@ -163,7 +168,7 @@ async fn work_queue(sim: Sim) -> Outcome {
     for name in 0..rng.usize(1..=2) {
         let producer =
             client.producer(Target::exchange("work").routing_key("job")).limits(limits).await?;
-        producers.push(sim.spawn(produce(sim.clone(), producer, name, 25, true)));
+        producers.push(sim.spawn(produce(sim.clone(), producer, name, 25, true, may_lose_binding)));
     }
     let watched = client.clone();
     sim.always(move || {
@@ -250,7 +255,8 @@ async fn stream_queue(sim: Sim) -> Outcome {
             delivery.ack();
         }
     });
-    let sending = sim.spawn(produce(sim.clone(), client.producer("log").await?, 0, 25, false));
+    let sending =
+        sim.spawn(produce(sim.clone(), client.producer("log").await?, 0, 25, false, false));
 
     broker.chaos(Chaos::default()).await;
     let sends = check::progress(&sim, "the producer", 2 * MINUTE, sending).await??;

@@ -69,7 +69,9 @@ fn a_queue_whose_node_is_down_is_not_reported_as_deleted() {
         let mut consumer = elsewhere.consumer("q").await?;
         consumer.next().await.unwrap()?;
         broker.inject(Fault::Crash(0));
-        assert_eq!(elsewhere.inspect_queue("q").await.unwrap_err().kind(), ErrorKind::Unavailable);
+        let patient =
+            sim.connect(Config::new(broker.endpoint(1)).request_timeout(2 * MINUTE)).await?;
+        assert_eq!(patient.inspect_queue("q").await.unwrap_err().kind(), ErrorKind::Unavailable);
         sim.sleep(5 * MINUTE).await;
         broker.heal(Fault::Crash(0));
         assert_eq!(consumer.next_timeout(10 * SECOND).await.unwrap()?.body(), b"kept");

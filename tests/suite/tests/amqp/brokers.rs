@@ -29,6 +29,11 @@ pub fn own_rabbitmq() -> Broker {
     Broker::Real(&NODE)
 }
 
+/// Three nodes that are the scenario's own.
+pub fn rabbitmq_cluster() -> [Node; 3] {
+    Node::start_cluster()
+}
+
 impl Broker {
     pub fn port(&self) -> u16 {
         match self {

@@ -25,6 +25,8 @@ scenarios!([model, rabbitmq]:
 );
 scenarios!([model, rabbitmq] on [blocking]:
     bytes_that_come_one_at_a_time_mean_the_same,
+    an_overfull_consumer_holds_up_no_reply_that_its_handler_awaits,
+    headers_over_the_limit_end_their_consumer_and_no_other,
     a_slow_handler_costs_no_heartbeat,
 );
 
@@ -263,4 +265,49 @@ async fn headers_nest_as_deep_as_configured_and_hide_no_offset(
     let taken = next(&mut roomy.consumer(&stream).start(Offset::First).await?).await?;
     assert!(taken.detach().properties()?.header("x-deep").is_some());
     Ok(())
+}
+
+async fn an_overfull_consumer_holds_up_no_reply_that_its_handler_awaits(
+    rt: Runtime,
+    broker: Broker,
+) -> Outcome {
+    let (client, body) = (broker.connect(rt).await?, "x".repeat(10_000));
+    let sink = queue_with(&client, &[]).await?;
+    let producer = client.producer(&sink).await?;
+    for is_transactional in [false, true] {
+        let queue = queue_with(&client, &[body.as_str(); 100]).await?;
+        let builder = client.consumer(&queue).max_unread_bytes(1);
+        let mut consumer = if is_transactional { builder.transactional() } else { builder }.await?;
+        let delivery = next(&mut consumer).await?;
+        rt.until(async || client.statistics().unread_bytes > 0).await;
+        client.inspect_queue(&sink).await?;
+        producer.send("result").await?.await?;
+        delivery.ack();
+        if is_transactional {
+            consumer.transaction().commit().await?;
+        }
+        consumer.close().await?;
+    }
+    Ok(client.close().await?)
+}
+
+async fn headers_over_the_limit_end_their_consumer_and_no_other(
+    rt: Runtime,
+    broker: Broker,
+) -> Outcome {
+    let narrow = broker.config().frame_max(8192).max_header_bytes(10_000);
+    let (sender, client) = (broker.connect(rt).await?, rt.connect(narrow).await?);
+    let (queue, calm) = (queue_with(&sender, &[]).await?, queue_with(&sender, &[]).await?);
+    let (mut consumer, mut other) = (client.consumer(&queue).await?, client.consumer(&calm).await?);
+    let message = Message::new("").header("long", "x".repeat(20_000));
+    sender.producer(&queue).await?.send(message).await?.await?;
+    fails(
+        consumer.next_timeout(Duration::from_secs(5)).await.unwrap(),
+        TooLarge,
+        "max_header_bytes",
+    );
+    until_it_holds(rt, &sender, &queue, 1).await;
+    send_all(&sender, &calm, &["goes on"]).await?;
+    assert_eq!(receive(&mut other, 1).await?, ["goes on"]);
+    Ok(client.close().await?)
 }

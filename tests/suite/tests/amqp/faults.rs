@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tickmq_core::ErrorKind::*;
 use tickmq_core::amqp::Settlement;
-use tickmq_core::{SendLimits, State};
+use tickmq_core::{SendLimits, State, Subject};
 use tickmq_suite::{Outcome, Runtime, scenarios};
 
 use crate::brokers::Broker;
@@ -21,6 +21,7 @@ mod real {
         a_restart_in_mid_flow_loses_nothing,
         an_alarm_stops_publishers_and_no_consumer,
     );
+    scenarios!([rabbitmq] on [smol]: a_users_limits_are_named_and_cost_no_storm_of_connections);
 }
 
 async fn a_restart_in_mid_flow_loses_nothing(rt: Runtime, broker: Broker) -> Outcome {
@@ -111,7 +112,51 @@ async fn an_alarm_stops_publishers_and_no_consumer(rt: Runtime, broker: Broker) 
     broker.set_alarm(rt, false).await;
     assert!((100_000..102_000).contains(&held), "{held}");
     fails(outcome, Timeout, "disk");
-    await_state(&mut changes, |_, is| matches!(is, State::Connected(_))).await;
+    await_state(&mut changes, |who, is| {
+        matches!((who, is), (Subject::Connection, State::Connected(_)))
+    })
+    .await;
     sending.await?;
     Ok(client.close().await?)
+}
+
+async fn a_users_limits_are_named_and_cost_no_storm_of_connections(
+    rt: Runtime,
+    broker: Broker,
+) -> Outcome {
+    let node = broker.node();
+    let prepare = r#"
+        rabbit_auth_backend_internal:add_user(<<"limited">>, <<"secret">>, <<"test">>),
+        rabbit_auth_backend_internal:set_permissions(
+            <<"limited">>, <<"/">>, <<".*">>, <<".*">>, <<".*">>, <<"test">>),
+        rabbit_auth_backend_internal:set_user_limits(<<"limited">>,
+            #{<<"max-connections">> => 2, <<"max-channels">> => 2}, <<"test">>)."#;
+    rt.unblock(|| node.ctl(&["eval", prepare])).await;
+    let config = broker.config().credentials("limited", "secret");
+    let client = rt.connect(config.clone()).await?;
+    let queue = queue_with(&client, &[]).await?;
+    let mut consumer = client.consumer(&queue).await?;
+
+    // The broker counts channels and connections a moment after they open.
+    let mut extra = Vec::new();
+    let refusal = loop {
+        rt.sleep(QUIET).await;
+        match client.consumer(&queue).priority(-1).await {
+            Ok(consumer) => extra.push(consumer),
+            Err(error) => break error,
+        }
+    };
+    fails(Err::<(), _>(refusal), TooLarge, "number of channels");
+    drop(extra);
+    send_all(&broker.connect(rt).await?, &queue, &["goes on"]).await?;
+    assert_eq!(receive(&mut consumer, 1).await?, ["goes on"]);
+
+    // A lost connection counts until the broker notices, so this must not end a client.
+    let mut others = Vec::new();
+    while others.last().is_none_or(Result::is_ok) {
+        others.push(rt.connect(config.clone()).await);
+        rt.sleep(QUIET).await;
+    }
+    fails(others.pop().unwrap(), Unavailable, "connection limit");
+    Ok(())
 }

@@ -3,6 +3,7 @@
 #[cfg(feature = "stream")]
 mod bridge;
 mod brokers;
+mod cluster;
 mod consuming;
 mod examples;
 mod faults;

@@ -1,7 +1,7 @@
 //! Sends and their outcomes.
 
 use tickmq_core::ErrorKind::*;
-use tickmq_core::amqp::{ExchangeKind, Message, Target, Value};
+use tickmq_core::amqp::{Array, ExchangeKind, Message, Table, Target, Value};
 use tickmq_core::bytes::Bytes;
 use tickmq_core::{Fate, Result};
 use tickmq_suite::{Outcome, Runtime, scenarios, unique};
@@ -87,6 +87,16 @@ async fn the_unroutable_sends_fail_and_no_others(rt: Runtime, broker: Broker) ->
     }
 
     let nowhere = client.producer(unique("nowhere")).await?;
+    // The broker edits a message before it returns it, which must not hide whose it is.
+    let keys = || Array::from_iter(["also-nowhere"]);
+    let death = Table::new().with("reason", "expired").with("queue", "q").with("count", 1i64);
+    let edited = Message::new("edited")
+        .properties(every_property())
+        .header("x-death", Array::from_iter([death]))
+        .header("CC", keys())
+        .header("BCC", keys())
+        .header("unsorted", Table::new().with("z", 1).with("a", 2));
+    fails(nowhere.send(edited).await?.await, Unroutable, "never declared");
     nowhere.send("unseen").await?;
     nowhere.send("unseen").await?;
     assert_eq!(fails(nowhere.flush().await, Unroutable, "never declared").failed_sends(), 2);

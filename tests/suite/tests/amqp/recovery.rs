@@ -106,6 +106,9 @@ async fn the_whole_topology_comes_back_after_losses_in_a_row(
         assert_quiet(consumer).await;
     }
     client.producer(&generated).await?.send("by its first name").await?.await?;
+    let transaction = client.transaction().await?;
+    transaction.send(&generated, "by its first name")?;
+    transaction.commit().await?;
     Ok(client.close().await?)
 }
 
