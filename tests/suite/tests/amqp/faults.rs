@@ -21,7 +21,7 @@ mod real {
         a_restart_in_mid_flow_loses_nothing,
         an_alarm_stops_publishers_and_no_consumer,
     );
-    scenarios!([rabbitmq] on [smol]: a_users_limits_are_named_and_cost_no_storm_of_connections);
+    scenarios!([rabbitmq] on [smol]: a_users_limits_are_named_and_end_no_consumer);
 }
 
 async fn a_restart_in_mid_flow_loses_nothing(rt: Runtime, broker: Broker) -> Outcome {
@@ -120,10 +120,7 @@ async fn an_alarm_stops_publishers_and_no_consumer(rt: Runtime, broker: Broker) 
     Ok(client.close().await?)
 }
 
-async fn a_users_limits_are_named_and_cost_no_storm_of_connections(
-    rt: Runtime,
-    broker: Broker,
-) -> Outcome {
+async fn a_users_limits_are_named_and_end_no_consumer(rt: Runtime, broker: Broker) -> Outcome {
     let node = broker.node();
     let prepare = r#"
         rabbit_auth_backend_internal:add_user(<<"limited">>, <<"secret">>, <<"test">>),
