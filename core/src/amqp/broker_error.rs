@@ -67,8 +67,13 @@ impl BrokerError {
         let says = |words: &[&str]| words.iter().any(|words| self.text.contains(words));
         let is_absent = opens("no queue") || opens("no exchange");
         // The queue exists, but its node is down or its process is not running.
-        let is_down =
-            says(&["is down or inaccessible", "has crashed", "by supervisor", "due to timeout"]);
+        let is_down = says(&[
+            "is down or inaccessible",
+            "has crashed",
+            "by supervisor",
+            "due to timeout",
+            "being demoted",
+        ]);
         match self.code {
             Self::CONTENT_TOO_LARGE => ErrorKind::TooLarge,
             Self::NO_ROUTE => ErrorKind::Unroutable,
@@ -87,6 +92,9 @@ impl BrokerError {
             Self::NOT_FOUND => ErrorKind::NotFound,
             Self::RESOURCE_LOCKED => ErrorKind::Conflict,
             Self::PRECONDITION_FAILED if opens("inequivalent") => ErrorKind::Conflict,
+            Self::PRECONDITION_FAILED if says(&["not have a running replica"]) => {
+                ErrorKind::Unavailable
+            }
             Self::PRECONDITION_FAILED if opens("message size") => ErrorKind::TooLarge,
             Self::FRAME_ERROR..=Self::UNEXPECTED_FRAME => ErrorKind::Protocol,
             Self::RESOURCE_ERROR => ErrorKind::Unavailable,
@@ -107,13 +115,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_internal_error_is_worth_a_retry_if_the_cluster_timed_out() {
-        for (text, is_retryable) in [
-            ("INTERNAL_ERROR - Could not add binding due to timeout", true),
-            ("INTERNAL_ERROR - timed out consuming from quorum queue 'q' in vhost '/'", true),
-            ("INTERNAL_ERROR", false),
+    fn a_refusal_is_worth_a_retry_if_the_cluster_is_not_ready() {
+        for (code, text, is_retryable) in [
+            (541, "INTERNAL_ERROR - Could not add binding due to timeout", true),
+            (541, "INTERNAL_ERROR - timed out consuming from quorum queue 'q'", true),
+            (541, "INTERNAL_ERROR", false),
+            (406, "PRECONDITION_FAILED - queue 'q' does not have a running replica", true),
+            (406, "PRECONDITION_FAILED - invalid arg 'x-stream-offset' for queue 'q'", false),
+            (404, "NOT_FOUND - failed: its leader may be stopping or being demoted", true),
+            (404, "NOT_FOUND - no queue 'being demoted' in vhost '/'", false),
         ] {
-            let said = BrokerError::new(541, &text.into(), MethodId::default());
+            let said = BrokerError::new(code, &text.into(), MethodId::default());
             assert_eq!(Error::from(said).is_retryable(), is_retryable, "{text}");
         }
     }

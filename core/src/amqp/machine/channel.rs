@@ -107,15 +107,18 @@ impl ClientMachine {
 
     /// Reserves the lowest free number. One is kept for the client's own requests.
     pub(super) fn add_channel(&mut self, side: Side, owner: Owner) -> Result<Lane> {
-        let control = self.control_lane(side);
+        let agreed = self.link(side).connection().map(|it| it.tuning().channel_max);
+        let (most, control) = (agreed.unwrap_or(self.config.max_channels), self.control_lane(side));
         let taken = self.channels.range(Lane { side, number: 1 }..).map(|(lane, _)| *lane);
         let mut taken = taken.filter(|&lane| lane != control);
-        let free = (1..=self.config.max_channels)
+        let free = (1..=most)
             .map(|number| Lane { side, number })
             .find(|&lane| lane != control && taken.next() != Some(lane));
         let lane = free.ok_or_else(|| {
-            let most = self.config.max_channels;
-            Error::new(ErrorKind::TooLarge, format!("all {most} channels are in use"))
+            Error::new(
+                ErrorKind::TooLarge,
+                format!("all {most} channels that max_channels and the broker allow are in use"),
+            )
         })?;
         self.channel(lane).owner = owner;
         Ok(lane)

@@ -315,8 +315,7 @@ impl ClientMachine {
             && std::mem::replace(&mut link.is_paused, must_pause) != must_pause
         {
             connection.set_listening(now, !must_pause);
-            self.output
-                .act(if must_pause { Action::PauseReads } else { Action::ResumeReads }(*conn));
+            self.output.set_listening(*conn, !must_pause);
             self.watch_link(side);
         }
     }

@@ -10,8 +10,8 @@ use crate::buffer::WriteQueue;
 use crate::window::{Settled, Ticket, Tickets, Window};
 use crate::{Error, ErrorKind, Fate, SendLimits};
 
-/// Headers that the broker removes or overwrites before it returns a message.
-const CHANGED_HEADERS: [&str; 3] = ["BCC", "timestamp_in_ms", "x-routed-by"];
+/// How the headers begin that the broker may remove or overwrite before it returns a message.
+const CHANGED_HEADERS: [&[u8]; 3] = [b"x-", b"BCC", b"timestamp_in_ms"];
 
 #[derive(Debug)]
 pub(super) struct Outbox {
@@ -247,7 +247,7 @@ fn is_same(sent: &Bytes, returned: &Received) -> Option<bool> {
 fn have_same_marks(sent: &Properties<'_>, returned: &Properties<'_>) -> bool {
     let has_same_headers = sent.headers.as_ref().is_none_or(|headers| {
         headers.iter().all(|(name, _)| {
-            CHANGED_HEADERS.iter().any(|changed| name == *changed)
+            CHANGED_HEADERS.iter().any(|changed| name.as_bytes().starts_with(changed))
                 || headers.get(&name) == returned.headers.as_ref().and_then(|h| h.get(&name))
         })
     });

@@ -183,7 +183,11 @@ impl Cluster {
                 exchange,
                 routing_key,
             };
-            self.send_message(host, at, &returned, &message);
+            // RabbitMQ 3.13 writes `x-death` anew, so that it does not come back as it was sent.
+            let edited = message.edited(|properties| {
+                properties.headers.iter_mut().for_each(|headers| headers.remove("x-death"));
+            });
+            self.send_message(host, at, &returned, &edited);
         }
         let refusals = queues.iter().filter(|name| !self.enqueue(host, name, &message)).count();
         let on_disk = queues.iter().filter_map(|name| self.queues.get(name));
