@@ -109,6 +109,20 @@ impl Error {
         Self::new(ErrorKind::Closed, format!("the {what} is closed"))
     }
 
+    /// A timeout that says `what` did not happen, and tells of the `obstacle` if one is known.
+    pub fn timeout(what: String, obstacle: Option<&Self>) -> Self {
+        match obstacle {
+            Some(obstacle) => obstacle.clone().with_kind(ErrorKind::Timeout).context(what),
+            None => Self::new(ErrorKind::Timeout, what),
+        }
+    }
+
+    /// An error of the kind [`ErrorKind::TooLarge`], for more `bytes` than `setting` allows.
+    #[cold]
+    pub fn too_large(bytes: usize, setting: &str, most: usize) -> Self {
+        Self::new(ErrorKind::TooLarge, format!("{bytes} bytes exceed {setting} ({most})"))
+    }
+
     /// An error that reads as `cause` does and keeps it for [`Error::detail`].
     pub fn from_cause(kind: ErrorKind, cause: impl StdError + Send + Sync + 'static) -> Self {
         Self::new(kind, cause.to_string()).with_detail(cause)

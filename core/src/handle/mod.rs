@@ -30,7 +30,7 @@ pub use state_changes::StateChanges;
 pub use wakes::{Waiters, Wakes};
 
 #[allow(unused_imports, reason = "a build may have no protocol")]
-pub(crate) use receive::receiver_methods;
+pub(crate) use {receive::receiver_methods, sending::sender_methods};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -80,3 +80,56 @@ impl<M: Outgoing> Future for SendBatch<'_, M> {
         Poll::Ready(std::mem::take(confirms).into())
     }
 }
+
+/// Gives a producer its `send`, `send_batch`, `flush` and `close`. It must have a field `sender`,
+/// and its module the types `Message`, `Sending` and `SendBatch`.
+#[allow(unused_macros, reason = "a build may have no protocol")]
+macro_rules! sender_methods {
+    () => {
+        /// Takes a message, waiting only for room among the unconfirmed ones. One that could never
+        /// be sent fails here, alone.
+        ///
+        /// The [`Confirm`](crate::Confirm) gives its outcome. Drop it to leave a failure to
+        /// [`flush`](Self::flush).
+        ///
+        /// # Cancel safety
+        ///
+        /// If the future is dropped before it is ready, the message is not sent.
+        #[inline]
+        pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
+            Sending::new(&self.sender, message.into())
+        }
+
+        /// Sends messages in order, with less locking than one `send` for each. One that is refused
+        /// fails alone, in its confirm.
+        ///
+        /// # Cancel safety
+        ///
+        /// If the future is dropped, the messages taken so far are sent and the others are not.
+        pub fn send_batch<'m>(
+            &self,
+            messages: impl IntoIterator<Item: Into<Message<'m>>>,
+        ) -> SendBatch<'_, 'm> {
+            SendBatch::new(&self.sender, messages)
+        }
+
+        /// Waits for the outcome of every send so far, and reports the failures that nobody has seen.
+        ///
+        /// # Cancel safety
+        ///
+        /// Dropping the future loses nothing.
+        pub fn flush(&self) -> $crate::Operation<()> {
+            self.sender.flush()
+        }
+
+        /// Refuses further sends, from clones too, and then flushes.
+        ///
+        /// # Cancel safety
+        ///
+        /// Once polled, the close goes on without this future.
+        pub fn close(&self) -> $crate::Operation<()> {
+            self.sender.close()
+        }
+    };
+}
+pub(crate) use sender_methods;

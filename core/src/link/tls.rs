@@ -21,7 +21,11 @@ use crate::{Endpoint, Error, ErrorKind, Result, Tls};
 const PLAINTEXT_STEP_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
-pub(super) struct TlsLayer<C>(C);
+pub(super) struct TlsLayer<C> {
+    session: C,
+    /// Whether the peer has sent plaintext, and so has accepted this side's certificate too.
+    has_worked: bool,
+}
 
 impl TlsLayer<ClientConnection> {
     pub(super) fn new(settings: &Tls, endpoint: &Endpoint) -> Result<Self> {
@@ -36,7 +40,7 @@ impl TlsLayer<ClientConnection> {
         let name = ServerName::try_from(name.to_owned()).map_err(failure("the server name"))?;
         let mut session = ClientConnection::new(config.clone(), name).map_err(session_failure)?;
         session.set_buffer_limit(None);
-        Ok(Self(session))
+        Ok(Self { session, has_worked: false })
     }
 }
 
@@ -44,7 +48,35 @@ impl TlsLayer<ServerConnection> {
     pub(super) fn accept(config: Arc<ServerConfig>) -> Result<Self> {
         let mut session = ServerConnection::new(config).map_err(session_failure)?;
         session.set_buffer_limit(None);
-        Ok(Self(session))
+        Ok(Self { session, has_worked: false })
+    }
+}
+
+impl<C, Side> TlsLayer<C>
+where
+    C: DerefMut<Target = ConnectionCommon<Side>>,
+{
+    fn decrypt(&mut self, input: &mut BytesMut, output: &mut ReadBuffer) -> Result<()> {
+        while !input.is_empty() {
+            match self.session.read_tls(&mut &input[..]).map_err(failure("a TLS record"))? {
+                // Nothing counts after the peer's close_notify.
+                0 => input.clear(),
+                taken => input.advance(taken),
+            }
+            let processed = self.session.process_new_packets();
+            let mut reader = self.session.reader();
+            while let Ok(plaintext @ [_, ..]) = reader.fill_buf() {
+                self.has_worked = true;
+                output.put_slice(plaintext);
+                let len = plaintext.len();
+                reader.consume(len);
+            }
+            match processed {
+                Err(error) if self.has_worked => return Err(failure("a TLS record")(error)),
+                processed => processed.map_err(session_failure)?,
+            };
+        }
+        Ok(())
     }
 }
 
@@ -53,27 +85,17 @@ where
     C: DerefMut<Target = ConnectionCommon<Side>> + Debug + Send,
 {
     fn decode(&mut self, input: &mut BytesMut, output: &mut ReadBuffer) -> Result<bool> {
-        while !input.is_empty() {
-            match self.0.read_tls(&mut &input[..]).map_err(failure("a TLS record"))? {
-                // Nothing counts after the peer's close_notify.
-                0 => input.clear(),
-                taken => input.advance(taken),
-            }
-            self.0.process_new_packets().map_err(session_failure)?;
-            let mut reader = self.0.reader();
-            while let Ok(plaintext @ [_, ..]) = reader.fill_buf() {
-                output.put_slice(plaintext);
-                let len = plaintext.len();
-                reader.consume(len);
-            }
+        match self.decrypt(input, output) {
+            // The kind `Tls` means that trying again is no use. Here the settings are proven.
+            Err(error) if self.has_worked => Err(error.with_kind(ErrorKind::ConnectionLost)),
+            decrypted => decrypted.map(|()| false),
         }
-        Ok(false)
     }
 
     fn encode(&mut self, input: &mut WriteQueue, output: &mut WriteQueue) -> Result<()> {
         loop {
-            while self.0.wants_write() {
-                self.0.write_tls(&mut Appender(output)).map_err(failure("a TLS record"))?;
+            while self.session.wants_write() {
+                self.session.write_tls(&mut Appender(output)).map_err(failure("a TLS record"))?;
             }
             if input.is_empty() {
                 return Ok(());
@@ -81,13 +103,13 @@ where
             let mut slices = [IoSlice::new(&[]); 16];
             let step = input.take(PLAINTEXT_STEP_BYTES);
             let count = step.chunks_vectored(&mut slices);
-            let taken = self.0.writer().write_vectored(&slices[..count]);
+            let taken = self.session.writer().write_vectored(&slices[..count]);
             input.advance(taken.map_err(failure("a TLS record"))?);
         }
     }
 
     fn finish(&mut self) {
-        self.0.send_close_notify();
+        self.session.send_close_notify();
     }
 }
 

@@ -44,6 +44,7 @@ pub struct Config {
     pub(super) sizes: SizeLimits,
     pub(super) max_frame_bytes: usize,
     pub(super) max_delay: Duration,
+    pub(super) max_nodes: usize,
     labels: Identify,
 }
 
@@ -165,6 +166,8 @@ impl Config {
         max_delay(delay: Duration) => max_delay = delay;
         /// The largest frame, or answer of nsqlookupd, to accept. 16 MiB by default.
         max_frame_bytes(bytes: usize) => max_frame_bytes = bytes;
+        /// The most nsqd that an nsqlookupd may list. A consumer connects to each. 4,096 by default.
+        max_nodes(count: usize) => max_nodes = count;
     }
 
     /// The IDENTIFY that these settings make.
@@ -208,6 +211,8 @@ impl Config {
             "timeouts and the lookupd interval must be above zero"
         } else if sizes.iter().any(|&size| size == 0 || i32::try_from(size).is_err()) {
             "size limits must be above zero and under 2 GiB"
+        } else if self.max_nodes == 0 {
+            "max_nodes must be above zero"
         } else if self.secret.as_ref().is_some_and(|secret| secret.expose().is_empty()) {
             "the secret is empty"
         } else {
@@ -235,6 +240,7 @@ impl Config {
             sizes: SizeLimits::default(),
             max_frame_bytes: 16 << 20,
             max_delay: Duration::from_secs(3600),
+            max_nodes: 4096,
             labels: Identify { user_agent, ..Identify::default() },
         }
     }

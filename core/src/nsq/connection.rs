@@ -30,7 +30,7 @@ use crate::{Endpoint, Error, ErrorKind, Result, Secret};
 /// connection.transmit(now, &mut to_socket);
 ///
 /// let ok = || BytesMut::from(&b"\0\0\0\x06\0\0\0\0OK"[..]);
-/// assert!(matches!(connection.receive(now, &mut ok())?, Some(ConnectionEvent::Ready(_))));
+/// assert!(matches!(connection.receive(now, &mut ok())?, Some(ConnectionEvent::Opened(_))));
 /// connection.request(&Command::Pub { topic: Name::new("events")?, body: b"hi" }, "first");
 /// connection.transmit(now, &mut to_socket);
 /// assert!(matches!(connection.receive(now, &mut ok())?, Some(ConnectionEvent::Reply("first"))));
@@ -58,7 +58,7 @@ pub enum ConnectionEvent<T> {
     /// Add this layer to the link before passing any more bytes, either way.
     Upgrade(Layer),
     /// The handshake is over.
-    Ready(Negotiated),
+    Opened(Negotiated),
     /// The command with this tag succeeded.
     Reply(T),
     /// Messages arrived.
@@ -155,7 +155,7 @@ impl<T> Connection<T> {
     }
 
     /// Returns the queue, to which the caller must append one whole command that has a reply.
-    pub fn request_encoded(&mut self, tag: T) -> &mut WriteQueue {
+    pub(super) fn request_encoded(&mut self, tag: T) -> &mut WriteQueue {
         self.unanswered.push_back(tag);
         &mut self.outgoing
     }
@@ -287,7 +287,7 @@ impl<T> Connection<T> {
             }
             (frame, Some(handshake)) => {
                 let event = handshake.advance(frame)?;
-                if matches!(event, Some(ConnectionEvent::Ready(_))) {
+                if matches!(event, Some(ConnectionEvent::Opened(_))) {
                     self.handshake = None;
                 }
                 Ok(event)
@@ -328,7 +328,7 @@ impl Handshake {
             Command::Auth(secret).encode(&mut self.outgoing);
             return Ok(None);
         }
-        Ok(Some(ConnectionEvent::Ready(std::mem::take(&mut self.negotiated))))
+        Ok(Some(ConnectionEvent::Opened(std::mem::take(&mut self.negotiated))))
     }
 
     fn plan_upgrades(&mut self) -> Result<()> {

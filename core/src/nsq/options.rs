@@ -48,7 +48,7 @@ pub enum AutoTouch {
     Never,
     /// Those that queue behind the one being handled, while the application makes progress.
     ///
-    /// So a slow handler causes no redeliveries, and a stuck one still lets its messages go.
+    /// So a slow handler has a whole timeout for each, and a stuck one still lets its messages go.
     #[default]
     Queued,
     /// All that are not settled.

@@ -3,13 +3,13 @@
 use tickmq_core::bytes::BytesMut;
 use tickmq_core::link::Link;
 use tickmq_core::machine::Layer;
-use tickmq_core::nsq::wire::lookup::{Query, decode_answer};
+use tickmq_core::nsq::wire::lookup::{AnswerReader, Query};
 use tickmq_core::nsq::wire::{Command, Frame, Identify, Identity, MAGIC, Name, SizeLimits};
 use tickmq_core::nsq::{Compression, Config, Connection, ConnectionEvent, ServerError};
 use tickmq_core::time::Time;
 use tickmq_core::{Endpoint, ErrorKind, Tls};
 
-use crate::script::{encoded, through};
+use crate::script::{decode_answer, encoded, through};
 use crate::support::{Captured, capture, captures_of};
 
 /// One captured connection, with its compression undone.
@@ -259,4 +259,18 @@ fn an_answer_without_a_length_ends_with_its_connection() {
     let answer = [b"HTTP/1.0 200 OK\r\n\r\n", &answer[..]].concat();
     assert_eq!(decode_answer(&answer, false).unwrap(), None);
     assert_eq!(decode_answer(&answer, true).unwrap(), Some(vec![Endpoint::new("::1", 7)]));
+}
+
+#[test]
+fn an_answer_is_bounded_by_its_size_alone_and_fails_as_soon_as_that_is_announced() {
+    let headers = "Via: a proxy\r\n".repeat(1000);
+    let answer = format!("HTTP/1.1 200 OK\r\n{headers}\r\n{{\"producers\":[]}}");
+    assert_eq!(decode_answer(answer.as_bytes(), true).unwrap(), Some(Vec::new()));
+    for start in [&headers, "Content-Length: 1000\r\n", "Transfer-Encoding: chunked\r\n\r\n3e8\r\n"]
+    {
+        let mut bytes = format!("HTTP/1.1 200 OK\r\n{start}").as_str().into();
+        let error = AnswerReader::new(1000).read(&mut bytes).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TooLarge);
+        assert!(error.to_string().contains("max_frame_bytes (1000)"), "{error}");
+    }
 }

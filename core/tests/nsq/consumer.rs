@@ -6,7 +6,7 @@ use tickmq_core::machine::{ConnId, ConsumerId, Machine};
 use tickmq_core::nsq::wire::Frame;
 use tickmq_core::nsq::wire::lookup::encode_answer;
 use tickmq_core::nsq::{AutoTouch, ConsumerOptions, ErrorCode, Event, Receipt, Source, Verdict};
-use tickmq_core::{Endpoint, ErrorKind};
+use tickmq_core::{Endpoint, ErrorKind, State};
 
 use crate::script::{NOTHING, Script, encoded, error, message, url};
 
@@ -151,9 +151,9 @@ fn a_close_that_nsqd_never_answers_ends_with_an_error() {
 fn messages_are_touched_as_the_mode_says() {
     for (mode, is_moving, touched) in [
         (AutoTouch::Never, true, &[][..]),
-        (AutoTouch::Queued, false, &[]),
-        (AutoTouch::Queued, true, &["TOUCH #3"]),
-        (AutoTouch::All, true, &["TOUCH #2", "TOUCH #3"]),
+        (AutoTouch::Queued, false, &["TOUCH #2", "TOUCH #3"]),
+        (AutoTouch::Queued, true, &["TOUCH #2", "TOUCH #3"]),
+        (AutoTouch::All, false, &["TOUCH #1", "TOUCH #2", "TOUCH #3"]),
     ] {
         let (mut script, [conn], _) = consuming(5, |options| options.auto_touch = mode);
         let receipts = [1, 2, 3].map(|digit| deliver(&mut script, conn, digit));
@@ -259,4 +259,50 @@ fn in_a_burst_finishes_wait_for_half_the_window_the_next_read_or_five_millisecon
     assert_eq!([0, 1].map(|count| finish(&mut script, count)), [2, 0]);
     script.pass(5 * MILLISECOND);
     assert_eq!([0, 1].map(|count| finish(&mut script, count)), [1, 1]);
+}
+
+#[test]
+fn a_stuck_application_lets_its_messages_go_and_is_told_which_to_pass_over() {
+    let (mut script, [conn], consumer) = consuming(5, |_| {});
+    let [_, second, third] = [1, 2, 3].map(|digit| deliver(&mut script, conn, digit));
+    script.pass(80 * SECOND);
+    assert_eq!(script.heard(conn), ["TOUCH #2", "TOUCH #3"].repeat(2));
+    let stale = script.take(|event| match event {
+        Event::Stale(_, below) => Some(*below),
+        _ => None,
+    });
+    assert_eq!(stale, [1, 3]);
+
+    script.machine.discard(script.now, second);
+    script.machine.discard(script.now + 20 * SECOND, third);
+    assert_eq!(script.heard(conn), ["REQ #2 0"], "the third has timed out, and may be back");
+    let statistics = script.machine.consumer_statistics(consumer).unwrap();
+    assert_eq!((statistics.stale, statistics.in_flight), (2, 1));
+}
+
+#[test]
+fn a_listing_over_max_nodes_is_not_dialled_and_is_announced_once() {
+    let answer = |script: &mut Script, count| {
+        let nodes: Vec<_> = (0..count).map(|port| Endpoint::new("a", port)).collect();
+        let conn = script.accept();
+        script.say_bytes(conn, &encoded(|out| encode_answer(Some(&nodes), out)));
+    };
+    let mut script = Script::start(url("nsqlookupd://x").max_nodes(2));
+    answer(&mut script, 0);
+    script.machine.open_consumer(script.now, "t", "c", Default::default()).unwrap();
+    answer(&mut script, 1);
+    subscribe(&mut script);
+    for _ in 0..2 {
+        script.pass(SECOND);
+        answer(&mut script, 3);
+        assert_eq!(script.dialled(), NOTHING);
+    }
+    let troubles = script.take(|event| match event {
+        Event::State(change) => match &change.state {
+            State::Recovering(cause) => Some(cause.to_string()),
+            _ => None,
+        },
+        _ => None,
+    });
+    assert!(matches!(&troubles[..], [only] if only.contains("max_nodes (2)")), "{troubles:?}");
 }

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use tickmq_core::machine::{ConnId, Input, Machine, ProducerId};
 use tickmq_core::nsq::wire::Frame;
+use tickmq_core::nsq::wire::lookup::encode_answer;
 use tickmq_core::nsq::{Config, ErrorCode, Event, Message};
-use tickmq_core::{Error, ErrorKind, Fate, SendLimits, State, Tls};
+use tickmq_core::{Endpoint, Error, ErrorKind, Fate, SendLimits, State, Tls};
 
-use crate::script::{NOTHING, Script, error, url};
+use crate::script::{NOTHING, Script, encoded, error, url};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -244,4 +245,40 @@ fn an_abort_gives_every_send_and_request_its_outcome() {
     assert_eq!(script.replies(), [Ok(()), Err(ErrorKind::Closed)]);
     assert!(script.machine.is_finished() && script.machine.deadline().is_none());
     assert!(script.machine.open_producer(script.now, "t", SendLimits::default()).is_err());
+}
+
+#[test]
+fn a_send_that_times_out_names_its_nsqd_whether_that_is_silent_or_down() {
+    for is_down in [false, true] {
+        let (mut script, conn) = Script::connected(url("nsq://a"));
+        let limits = SendLimits { timeout: SECOND, ..SendLimits::default() };
+        let (producer, _) = script.machine.open_producer(script.now, "t", limits).unwrap();
+        send(&mut script, producer, &["x"]);
+        if is_down {
+            script.cut(conn);
+        }
+        script.pass(2 * SECOND);
+        let errors = script.take(|event| match event {
+            Event::Settled(_, settled) => settled.outcome.clone().err(),
+            _ => None,
+        });
+        let expected = (ErrorKind::Timeout, Some(&Endpoint::new("a", 4150)));
+        assert_eq!((errors[0].kind(), errors[0].endpoint()), expected);
+        assert_eq!(errors[0].to_string().ends_with("cut"), is_down);
+    }
+}
+
+#[test]
+fn losing_a_discovered_nsqd_after_the_last_producer_closed_is_no_interruption() {
+    let mut script = Script::start(url("nsqlookupd://x"));
+    let (producer, lookup) = (open(&mut script, "t"), script.accept());
+    script.say_bytes(lookup, &encoded(|out| encode_answer(Some(&[Endpoint::new("a", 1)]), out)));
+    let conn = script.shake_hands();
+    script.machine.close_producer(producer);
+    script.cut(conn);
+    let changes = script.take(|event| match event {
+        Event::State(change) => Some(change.to_string()),
+        _ => None,
+    });
+    assert_eq!(changes, ["connection is at work with a:1", "producer for \"t\" is closed"]);
 }

@@ -4,11 +4,11 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tickmq_core::bytes::BytesMut;
-use tickmq_core::nsq::wire::lookup::{Query, decode_answer};
+use tickmq_core::nsq::wire::lookup::Query;
 use tickmq_core::nsq::wire::{Command, Envelope, Frame, MessageId, Messages, Name, SizeLimits};
 use tickmq_core::{Endpoint, Secret};
 
-use crate::script::encoded;
+use crate::script::{decode_answer, encoded};
 
 fn name() -> impl Strategy<Value = Name> {
     "[.a-zA-Z0-9_-]{1,54}(#ephemeral)?".prop_map(|text| Name::new(&text).unwrap())

@@ -8,6 +8,7 @@ use tickmq_core::buffer::WriteQueue;
 use tickmq_core::bytes::{Buf, BytesMut};
 use tickmq_core::link::Link;
 use tickmq_core::machine::{Action, ConnId, Input, Machine};
+use tickmq_core::nsq::wire::lookup::AnswerReader;
 use tickmq_core::nsq::wire::{Command, Envelope, ErrorCode, Frame, MAGIC, SizeLimits};
 use tickmq_core::nsq::{ClientMachine, Config, Event, MessageId, ServerError};
 use tickmq_core::time::Time;
@@ -131,7 +132,9 @@ impl Script {
 
     pub fn replies(&mut self) -> Vec<Result<(), ErrorKind>> {
         self.take(|event| match event {
-            Event::Reply(_, result) => Some(result.as_ref().map_err(Error::kind).copied()),
+            Event::Connected(result) | Event::Reply(_, result) => {
+                Some(result.as_ref().map_err(Error::kind).copied())
+            }
             _ => None,
         })
     }
@@ -188,4 +191,16 @@ pub fn through(link: &mut Link, bytes: &[u8]) -> Result<Vec<u8>> {
     link.for_reading().extend_from_slice(bytes);
     while link.decode()? {}
     Ok(mem::take(link.received()).into())
+}
+
+/// What an answer of nsqlookupd lists, when it comes a byte at a time and then perhaps ends.
+pub fn decode_answer(answer: &[u8], has_ended: bool) -> Result<Option<Vec<Endpoint>>> {
+    let (mut reader, mut bytes) = (AnswerReader::new(1 << 20), BytesMut::new());
+    for byte in answer {
+        bytes.extend([byte]);
+        if let Some(listed) = reader.read(&mut bytes)? {
+            return Ok(Some(listed));
+        }
+    }
+    if has_ended { reader.end() } else { Ok(None) }
 }

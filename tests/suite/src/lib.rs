@@ -18,9 +18,11 @@ mod process;
 mod proxy;
 mod runtime;
 mod scenario;
+mod terminator;
 
 pub use ports::{free_port, is_listening};
 pub use process::{Process, TempDir, wait_until};
 pub use proxy::{Flow, Proxy};
 pub use runtime::{Runtime, Task};
 pub use scenario::{Failure, Outcome, run_scenario, unique};
+pub use terminator::Terminator;

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -39,7 +39,7 @@ pub struct Consumer {
     lease: Arc<Lease>,
     topic: String,
     options: ConsumerOptions,
-    has_ended: Arc<AtomicBool>,
+    stale_below: Arc<AtomicU64>,
     batch: Option<Deliveries>,
     /// That of the latest batch, kept to be used again for the next from the same nsqd.
     origin: Option<Arc<Origin>>,
@@ -70,10 +70,10 @@ impl Consumer {
         id: ConsumerId,
         topic: String,
         options: ConsumerOptions,
-        has_ended: Arc<AtomicBool>,
+        stale_below: Arc<AtomicU64>,
     ) -> Self {
         let (lease, budget) = (Arc::new(Lease(ConsumerControl { handle, id })), Budget::default());
-        Self { lease, topic, options, has_ended, batch: None, origin: None, budget }
+        Self { lease, topic, options, stale_below, batch: None, origin: None, budget }
     }
 
     receiver_methods!();
@@ -84,8 +84,8 @@ impl Consumer {
     }
 
     /// See [`ConsumerControl::close`].
-    pub fn close(&self) -> Operation<()> {
-        self.control().close()
+    pub fn close(self) -> Operation<()> {
+        Operation::new(async move { self.control().close().await })
     }
 
     fn handle(&self) -> &Handle<NsqRouter> {
@@ -100,12 +100,17 @@ impl Consumer {
                 core.machine.note_taken(id, &deliveries);
                 return Poll::Ready(Some(deliveries));
             }
-            if inbox.has_ended.load(Ordering::Relaxed) {
+            if inbox.has_ended {
                 return Poll::Ready(None);
             }
             inbox.reader = Some(cx.waker().clone());
             Poll::Pending
         })
+    }
+
+    #[cold]
+    fn discard(&self, received: Received) {
+        self.handle().with_now(|core, now| core.machine.discard(now, received.receipt));
     }
 
     #[cold]
@@ -127,10 +132,13 @@ impl Stream for Consumer {
             return Poll::Pending;
         }
         loop {
-            if !this.has_ended.load(Ordering::Relaxed)
-                && let Some(received) = this.batch.as_mut().and_then(Iterator::next)
+            if let Some(received) = this.batch.as_mut().and_then(Iterator::next)
                 && let Some(origin) = &this.origin
             {
+                if received.receipt.serial() < this.stale_below.load(Ordering::Relaxed) {
+                    this.discard(received);
+                    continue;
+                }
                 return Poll::Ready(Some(
                     match this.options.gives_up(received.envelope.attempts) {
                         true => Err(this.give_up(received, &origin.nsqd)),

@@ -66,13 +66,13 @@ impl IntoFuture for ConsumerBuilder {
     fn into_future(self) -> Operation<Consumer> {
         let Self { handle, topic, channel, options } = self;
         Operation::new(async move {
-            let (id, has_ended, opened) = handle.with_now(|core, now| {
+            let (id, stale_below, opened) = handle.with_now(|core, now| {
                 let (id, request) =
                     core.machine.open_consumer(now, &topic, &channel, options.clone())?;
-                let has_ended = core.router.inboxes.entry(id).or_default().has_ended.clone();
-                Result::<_>::Ok((id, has_ended, core.router.replies.expect(request)))
+                let stale_below = core.router.inboxes.entry(id).or_default().stale_below.clone();
+                Result::<_>::Ok((id, stale_below, core.router.replies.expect(request)))
             })?;
-            let consumer = Consumer::new(handle, id, topic, options, has_ended);
+            let consumer = Consumer::new(handle, id, topic, options, stale_below);
             opened.await.map(|()| consumer)
         })
     }

@@ -77,8 +77,7 @@ impl Connect for Config {
 
     fn launch<I: Io>(self, io: I, seed: u64) -> Result<(Task, Operation<Client>)> {
         let machine = ClientMachine::new(self, seed, io.clock()())?;
-        let mut router = NsqRouter::default();
-        let connected = router.replies.expect(ClientMachine::CONNECT);
+        let (router, connected) = NsqRouter::new();
         let (task, handle) = driver::launch(machine, router, io);
         Ok((task, Operation::new(async move { connected.await.map(|()| Client { handle }) })))
     }

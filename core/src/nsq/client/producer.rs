@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::NsqRouter;
-use crate::handle::{self, Handle, Outgoing, Sender};
+use crate::handle::{self, Handle, Outgoing, Sender, sender_methods};
 use crate::machine::ProducerId;
 use crate::nsq::{ClientMachine, Message};
+use crate::setters::setters;
 use crate::window::Ticket;
 use crate::{Body, Operation, Result, SendLimits};
 
@@ -23,9 +24,9 @@ impl ProducerBuilder {
         Self { handle, topic, limits: SendLimits::default() }
     }
 
-    /// Bounds the unconfirmed messages in count, bytes and time.
-    pub fn limits(self, limits: SendLimits) -> Self {
-        Self { limits, ..self }
+    setters! {
+        /// Bounds the unconfirmed messages in count, bytes and time.
+        limits(limits: SendLimits) => limits = limits;
     }
 }
 
@@ -68,29 +69,7 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Waits for room, queues the message, and gives the [`Confirm`](crate::Confirm) of its outcome.
-    ///
-    /// A message that is empty or too large fails here, alone.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped before it is ready, the message is not sent.
-    #[inline]
-    pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
-        Sending::new(&self.sender, message.into())
-    }
-
-    /// Sends several messages, each with its own outcome.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the first few messages may have been queued, and are sent.
-    pub fn send_batch<'m>(
-        &self,
-        messages: impl IntoIterator<Item: Into<Message<'m>>>,
-    ) -> SendBatch<'_, 'm> {
-        SendBatch::new(&self.sender, messages)
-    }
+    sender_methods!();
 
     /// Sends several messages in one MPUB, which nsqd accepts or refuses as a whole.
     ///
@@ -105,20 +84,6 @@ impl Producer {
     ) -> SendAtomic<'a> {
         let bodies: Vec<Body<'m>> = bodies.into_iter().map(Into::into).collect();
         SendAtomic::new(&self.sender, Atomic(bodies))
-    }
-
-    /// Waits for the outcome of every send so far, and reports the failures that nobody has seen.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future loses nothing.
-    pub fn flush(&self) -> Operation<()> {
-        self.sender.flush()
-    }
-
-    /// Refuses further sends, from clones too, and then does as [`flush`](Self::flush) does.
-    pub fn close(&self) -> Operation<()> {
-        self.sender.close()
     }
 
     /// The topic.

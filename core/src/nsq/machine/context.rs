@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 use super::Event;
 use crate::machine::{Action, ConnId, ConsumerId, Output, ProducerId, RequestId};
-use crate::nsq::wire::lookup::Query;
-use crate::nsq::wire::{Command, ErrorCode, Identify, PublishHead, ServerError};
+use crate::nsq::wire::lookup::{AnswerReader, Query};
+use crate::nsq::wire::{Command, ErrorCode, Identify, PublishHead};
 use crate::nsq::{Config, Connection};
 use crate::time::{Time, Timers};
 use crate::window::Tickets;
@@ -41,7 +41,7 @@ pub(super) struct Lookup {
     pub(super) endpoint: Endpoint,
     /// Until it is sent.
     pub(super) query: Option<Query>,
-    pub(super) answer: Vec<u8>,
+    pub(super) answer: AnswerReader,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -107,9 +107,8 @@ impl Context {
         }
         let conn = self.output.connect(endpoint.clone());
         self.timers.set(Timer::Connection(conn), now + self.config.connect_timeout);
-        let endpoint = endpoint.clone();
-        self.lookups
-            .insert(conn, Lookup { owner, endpoint, query: Some(query), answer: Vec::new() });
+        let (endpoint, answer) = (endpoint.clone(), AnswerReader::new(self.config.max_frame_bytes));
+        self.lookups.insert(conn, Lookup { owner, endpoint, query: Some(query), answer });
     }
 
     pub(super) fn is_asking(&self, owner: Owner) -> bool {
@@ -152,11 +151,10 @@ impl Context {
         }
     }
 
-    pub(super) fn set_reading(&mut self, now: Time, conn: ConnId, is_reading: bool) {
+    pub(super) fn set_listening(&mut self, now: Time, conn: ConnId, is_listening: bool) {
         if let Some(peer) = self.peers.get_mut(&conn) {
-            peer.connection.set_listening(now, is_reading);
-            let action = if is_reading { Action::ResumeReads } else { Action::PauseReads };
-            self.output.act(action(conn));
+            peer.connection.set_listening(now, is_listening);
+            self.output.set_listening(conn, is_listening);
         }
     }
 
@@ -198,7 +196,6 @@ impl Context {
 /// Whether an nsqd that ended a handshake with `error` would do so again.
 pub(super) fn is_final(error: &Error) -> bool {
     // nsqd says the same of a wrong secret and of an auth service that is down.
-    let may_be_an_outage =
-        error.detail::<ServerError>().is_some_and(|error| error.code == ErrorCode::AuthFailed);
+    let may_be_an_outage = ErrorCode::of(error) == Some(ErrorCode::AuthFailed);
     !(error.is_retryable() || error.kind() == ErrorKind::Protocol || may_be_an_outage)
 }

@@ -12,6 +12,9 @@ use crate::{Endpoint, Error, Result, StateChange};
 /// What a [`ClientMachine`](super::ClientMachine) has to tell.
 #[derive(Debug)]
 pub enum Event {
+    /// An nsqd, or with none configured an nsqlookupd, has been reached, or none can be and the
+    /// machine finishes. It comes exactly once.
+    Connected(Result<()>),
     /// The one answer to a request.
     Reply(RequestId, Result<()>),
     /// Some sends have their outcome.
@@ -19,6 +22,10 @@ pub enum Event {
     /// Messages arrived, or one that cannot be read. Pass it to
     /// [`note_taken`](super::ClientMachine::note_taken) when the application turns to it.
     Deliveries(ConsumerId, Result<Deliveries>),
+    /// The messages below this [serial number](Receipt::serial) are near or past their timeout.
+    /// [`discard`](super::ClientMachine::discard) those that the application has not seen: work on
+    /// them would be done again, and would let the ones behind time out in their turn.
+    Stale(ConsumerId, u64),
     /// A finish, requeue or touch came after the message's timeout. The error names the message.
     Late(ConsumerId, ServerError),
     /// The consumer delivers no more, because it is closing or for this reason. Its unsettled
@@ -80,6 +87,14 @@ pub struct Receipt {
     pub(super) serial: u64,
 }
 
+impl Receipt {
+    /// The number of the delivery among those of its consumer, from 0.
+    #[inline]
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+}
+
 /// What the application says of a message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
@@ -105,13 +120,15 @@ pub enum Source {
 #[non_exhaustive]
 pub struct ConsumerStatistics {
     /// Messages received.
-    pub received: u64,
+    pub delivered: u64,
     /// Messages finished.
     pub finished: u64,
     /// Messages requeued or postponed.
     pub requeued: u64,
     /// Finishes, requeues and touches that came after the message's timeout.
     pub late: u64,
+    /// Messages passed over, because their time ran out before the application got to them.
+    pub stale: u64,
     /// Messages received and not settled, on connections that are open.
     pub in_flight: usize,
     /// The nsqd that it is subscribed to now.

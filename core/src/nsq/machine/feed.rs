@@ -1,9 +1,10 @@
 //! One subscribed connection of a consumer: its RDY, its touches and its orderly end.
 
+use std::mem;
 use std::time::Duration;
 
 use super::context::{Chore, Context, Timer};
-use super::held::Held;
+use super::held::{Entry, Held};
 use crate::Endpoint;
 use crate::machine::{ConnId, ConsumerId};
 use crate::nsq::AutoTouch;
@@ -27,7 +28,7 @@ pub(super) struct Feed {
     pub(super) max_rdy: usize,
     pub(super) turn: Turn,
     pub(super) is_paused: bool,
-    message_timeout: Duration,
+    timeouts: Timeouts,
     /// During a burst, how many FIN wait. A driver on another thread would write each alone.
     gathered: Option<usize>,
     toucher: Option<Toucher>,
@@ -49,10 +50,25 @@ pub(super) struct Progress {
     pub(super) at_hand: u64,
 }
 
+/// How long nsqd waits for a message to be settled.
+#[derive(Debug, Clone, Copy)]
+struct Timeouts {
+    /// From its delivery or its last touch.
+    each: Duration,
+    /// From its delivery, however often it is touched.
+    total: Duration,
+}
+
+impl Timeouts {
+    fn have_passed(self, now: Time, entry: &Entry) -> bool {
+        now - entry.since >= self.each || now - entry.delivered >= self.total
+    }
+}
+
 #[derive(Debug)]
 struct Toucher {
     settled_seen: u64,
-    last_progress: Option<Time>,
+    last_progress: Time,
 }
 
 /// FIN and REQ have no reply, so a close follows them with a command that has one.
@@ -69,6 +85,8 @@ impl Feed {
         nsqd: Endpoint,
         negotiated: &Negotiated,
     ) -> Self {
+        let each = Duration::from_millis(negotiated.msg_timeout.max(100));
+        let total = Duration::from_millis(negotiated.max_msg_timeout).max(each);
         Self {
             consumer,
             conn,
@@ -78,7 +96,7 @@ impl Feed {
             max_rdy: usize::try_from(negotiated.max_rdy_count).unwrap_or(usize::MAX),
             turn: Turn::default(),
             is_paused: false,
-            message_timeout: Duration::from_millis(negotiated.msg_timeout.max(100)),
+            timeouts: Timeouts { each, total },
             gathered: None,
             toucher: None,
             drain: None,
@@ -102,8 +120,8 @@ impl Feed {
     }
 
     pub(super) fn resume(&mut self, cx: &mut Context, now: Time) {
-        if std::mem::take(&mut self.is_paused) {
-            cx.set_reading(now, self.conn, true);
+        if mem::take(&mut self.is_paused) {
+            cx.set_listening(now, self.conn, true);
         }
     }
 
@@ -136,40 +154,67 @@ impl Feed {
 
     pub(super) fn start_touching(&mut self, cx: &mut Context, now: Time, progress: Progress) {
         if self.toucher.is_none() {
-            self.toucher = Some(Toucher { settled_seen: progress.settled, last_progress: None });
-            self.set_timer(cx, Chore::Touch, now + self.message_timeout / 3);
+            // The first message may take as long as any other before the application seems stuck.
+            self.toucher = Some(Toucher { settled_seen: progress.settled, last_progress: now });
+            self.set_timer(cx, Chore::Touch, now + self.timeouts.each / 3);
         }
     }
 
     /// Runs three times a timeout, so that no message gets older than two thirds of it.
+    ///
+    /// Returns the serial number of the newest message with too little time left to start on it.
     pub(super) fn touch(
         &mut self,
         cx: &mut Context,
         now: Time,
         mode: AutoTouch,
         progress: Progress,
-    ) {
-        let Some(mut toucher) = self.toucher.take().filter(|_| self.held.len() > 0) else { return };
-        if std::mem::replace(&mut toucher.settled_seen, progress.settled) != progress.settled {
-            toucher.last_progress = Some(now);
+    ) -> Option<u64> {
+        let mut toucher = self.toucher.take().filter(|_| self.held.len() > 0)?;
+        let has_moved =
+            mem::replace(&mut toucher.settled_seen, progress.settled) != progress.settled;
+        if has_moved {
+            toucher.last_progress = now;
         }
-        let is_moving = toucher.last_progress.is_some_and(|at| now - at < self.message_timeout);
-        let period = self.message_timeout / 3;
-        for entry in self.held.iter_mut().filter(|entry| now - entry.since >= period) {
-            if mode == AutoTouch::All || (is_moving && entry.serial > progress.at_hand) {
+        let Timeouts { each, total } = self.timeouts;
+        let (is_moving, period) = (now - toucher.last_progress < each, each / 3);
+        // One that is started on just before the next run should still have a whole timeout.
+        let oldest = total.saturating_sub(each.saturating_add(period)).max(total / 2);
+        let mut stale = None;
+        for entry in self.held.iter_mut() {
+            let is_due = now - entry.since >= period;
+            let is_wanted = match mode {
+                AutoTouch::Never => false,
+                // Its time in the queue is not to count against the one just started on.
+                AutoTouch::Queued if entry.serial == progress.at_hand => has_moved,
+                AutoTouch::Queued => is_due && is_moving && entry.serial > progress.at_hand,
+                AutoTouch::All => is_due,
+            };
+            if is_wanted && !self.timeouts.have_passed(now, entry) {
                 entry.since = now;
                 cx.send(self.conn, &Command::Touch(entry.id));
+            }
+            if now - entry.since > each / 2 || now - entry.delivered > oldest {
+                stale = Some(entry.serial);
             }
         }
         self.toucher = Some(toucher);
         self.set_timer(cx, Chore::Touch, now + period);
+        stale
+    }
+
+    /// Requeues a message, unless it has timed out: then its id may stand for its next copy.
+    pub(super) fn discard(&mut self, cx: &mut Context, now: Time, entry: &Entry) {
+        if !self.timeouts.have_passed(now, entry) {
+            self.give_back(cx, entry.id);
+        }
     }
 
     /// Stops deliveries, and drains once the messages held are settled or have timed out.
     pub(super) fn retire(&mut self, cx: &mut Context, now: Time) {
         self.resume(cx, now);
         self.set_rdy(cx, 0);
-        self.set_timer(cx, Chore::Drain, now + self.message_timeout);
+        self.set_timer(cx, Chore::Drain, now + self.timeouts.each);
         self.drain_if_settled(cx);
     }
 
@@ -186,7 +231,7 @@ impl Feed {
             return;
         }
         self.drain = Some(Drain { has_unproven_commands: true, has_sent_cls: false });
-        for entry in std::mem::take(&mut self.held).iter_mut() {
+        for entry in mem::take(&mut self.held).iter_mut() {
             self.give_back(cx, entry.id);
         }
         self.await_quiet(cx, now);
@@ -208,10 +253,10 @@ impl Feed {
             self.start_drain(cx, now);
             return false;
         };
-        if !std::mem::take(&mut drain.has_unproven_commands) {
+        if !mem::take(&mut drain.has_unproven_commands) {
             return true;
         }
-        if std::mem::replace(&mut drain.has_sent_cls, true) {
+        if mem::replace(&mut drain.has_sent_cls, true) {
             // After CLS only a failure has a reply, and this one does no harm.
             cx.send(self.conn, &Command::Touch(MessageId::UNUSED));
         } else {

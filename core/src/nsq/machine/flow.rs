@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use super::context::{Chore, Context, Timer};
 use super::feed::{Feed, Progress, Turn};
+use super::held::Entry;
 use super::throttle::Throttle;
 use super::{ConsumerStatistics, Deliveries, Event, Receipt, Verdict};
 use crate::machine::{ConnId, ConsumerId};
+use crate::nsq::ConsumerOptions;
 use crate::nsq::config::millis;
 use crate::nsq::wire::{Command, Envelope, Messages};
-use crate::nsq::{AutoTouch, ConsumerOptions};
 use crate::time::Time;
 use crate::{Error, Result};
 
@@ -33,6 +34,7 @@ pub(super) struct Flow {
     is_short: bool,
     is_taking_turns: bool,
     progress: Progress,
+    stale_below: u64,
     counts: ConsumerStatistics,
 }
 
@@ -50,6 +52,7 @@ impl Flow {
             is_short: false,
             is_taking_turns: false,
             progress: Progress::default(),
+            stale_below: 0,
             counts: ConsumerStatistics::default(),
         }
     }
@@ -100,20 +103,18 @@ impl Flow {
             }
             return;
         };
-        let first = self.counts.received;
+        let first = self.counts.delivered;
         for (serial, envelope) in (first..).zip(messages.envelopes()) {
             feed.held.push(serial, envelope, now);
         }
         feed.note_read(cx, now, messages.len());
-        if self.options.auto_touch != AutoTouch::Never {
-            feed.start_touching(cx, now, self.progress);
-        }
+        feed.start_touching(cx, now, self.progress);
         // RDY 0 should have stopped nsqd well before this. Pausing also holds up heartbeats.
         if self.unread_bytes / 3 > self.options.max_unread_bytes && !feed.is_paused {
             feed.is_paused = true;
-            cx.set_reading(now, conn, false);
+            cx.set_listening(now, conn, false);
         }
-        self.counts.received += messages.len() as u64;
+        self.counts.delivered += messages.len() as u64;
         cx.totals.delivered += messages.len() as u64;
         let next = Receipt { consumer: self.id, conn, serial: first };
         let deliveries = Deliveries { messages, next, nsqd: feed.nsqd.clone() };
@@ -162,12 +163,7 @@ impl Flow {
 
     #[inline]
     pub(super) fn settle(&mut self, cx: &mut Context, receipt: Receipt, verdict: Verdict) -> bool {
-        self.progress.settled += 1;
-        self.progress.at_hand = self.progress.at_hand.max(receipt.serial + 1);
-        let feed = self.holder(receipt.conn);
-        let Some(entry) = feed.and_then(|feed| feed.held.take(receipt.serial)) else {
-            return false;
-        };
+        let Some(entry) = self.release(receipt) else { return false };
         // RDY goes first, or nsqd would refill the slot that this frees.
         let throttle = self.throttle.after(verdict, self.options.failure_backoff);
         if throttle != self.throttle {
@@ -187,11 +183,16 @@ impl Flow {
             self.counts.finished += 1;
             self.holder(receipt.conn).into_iter().for_each(|feed| feed.finish(cx, entry.id));
         }
-        if self.is_short {
-            self.rebalance(cx);
-        }
-        self.draining.iter_mut().for_each(|feed| feed.drain_if_settled(cx));
+        self.use_freed_slot(cx);
         true
+    }
+
+    pub(super) fn discard(&mut self, cx: &mut Context, now: Time, receipt: Receipt) {
+        if let Some(entry) = self.release(receipt) {
+            self.counts.stale += 1;
+            self.holder(receipt.conn).into_iter().for_each(|feed| feed.discard(cx, now, &entry));
+            self.use_freed_slot(cx);
+        }
     }
 
     pub(super) fn touch(&mut self, cx: &mut Context, receipt: Receipt) -> bool {
@@ -200,8 +201,12 @@ impl Flow {
     }
 
     pub(super) fn auto_touch(&mut self, cx: &mut Context, now: Time, conn: ConnId) {
-        if let Some(feed) = find(&mut self.feeds, conn) {
-            feed.touch(cx, now, self.options.auto_touch, self.progress);
+        if let Some(feed) = find(&mut self.feeds, conn)
+            && let Some(serial) = feed.touch(cx, now, self.options.auto_touch, self.progress)
+            && serial >= self.stale_below
+        {
+            self.stale_below = serial + 1;
+            cx.output.emit(Event::Stale(self.id, self.stale_below));
         }
     }
 
@@ -290,6 +295,21 @@ impl Flow {
             self.is_backlogged = true;
             self.rebalance(cx);
         }
+    }
+
+    #[inline]
+    fn release(&mut self, receipt: Receipt) -> Option<Entry> {
+        self.progress.settled += 1;
+        self.progress.at_hand = self.progress.at_hand.max(receipt.serial + 1);
+        self.holder(receipt.conn)?.held.take(receipt.serial)
+    }
+
+    #[inline]
+    fn use_freed_slot(&mut self, cx: &mut Context) {
+        if self.is_short {
+            self.rebalance(cx);
+        }
+        self.draining.iter_mut().for_each(|feed| feed.drain_if_settled(cx));
     }
 
     #[inline]

@@ -18,6 +18,7 @@ pub(super) struct Entry {
     pub(super) serial: u64,
     pub(super) id: MessageId,
     pub(super) attempts: u16,
+    pub(super) delivered: Time,
     /// When its timeout last started.
     pub(super) since: Time,
     is_settled: bool,
@@ -30,7 +31,8 @@ impl Held {
 
     #[inline]
     pub(super) fn push(&mut self, serial: u64, Envelope { id, attempts, .. }: Envelope, now: Time) {
-        self.entries.push_back(Entry { serial, id, attempts, since: now, is_settled: false });
+        let entry = Entry { serial, id, attempts, delivered: now, since: now, is_settled: false };
+        self.entries.push_back(entry);
         self.unsettled += 1;
     }
 

@@ -7,7 +7,6 @@ use super::{ClientMachine, Event, Life};
 use crate::buffer::WriteQueue;
 use crate::machine::{Action, ConnId, Input, Layer, Machine};
 use crate::nsq::ConnectionEvent;
-use crate::nsq::wire::lookup::decode_answer;
 use crate::time::Time;
 use crate::{Endpoint, Error, ErrorKind, Result, Statistics};
 
@@ -24,8 +23,7 @@ impl Machine for ClientMachine {
             Input::Connected(conn) => self.on_connected(now, conn),
             Input::Closed(conn, cause) => match self.cx.lookups.get(&conn) {
                 Some(lookup) => {
-                    // An answer that gives no length ends with its connection.
-                    let listed = decode_answer(&lookup.answer, true).transpose();
+                    let listed = lookup.answer.end().transpose();
                     self.on_listed(now, conn, listed.unwrap_or(Err(cause)));
                 }
                 None => self.on_lost(now, conn, cause),
@@ -180,7 +178,7 @@ impl ClientMachine {
                     .transpose()?;
             }
             (_, ConnectionEvent::Reply(Some(batch))) => publisher.on_confirm(cx, conn, batch),
-            (_, ConnectionEvent::Ready(_)) => publisher.on_ready(cx, now, conn),
+            (_, ConnectionEvent::Opened(_)) => publisher.on_ready(cx, now, conn),
             (_, ConnectionEvent::Overdue) => publisher.on_overdue(cx)?,
             (_, ConnectionEvent::Late(_)) => {}
             _ => return Err(Error::new(ErrorKind::Protocol, "nsqd sent a message to a producer")),
@@ -209,16 +207,10 @@ impl ClientMachine {
 
     fn receive_answer(&mut self, now: Time, conn: ConnId, bytes: &mut BytesMut) {
         let Some(lookup) = self.cx.lookups.get_mut(&conn) else { return };
-        lookup.answer.extend_from_slice(&bytes.split());
-        let listed = if lookup.answer.len() > self.cx.config.max_frame_bytes {
-            Some(Err(Error::new(
-                ErrorKind::Protocol,
-                "nsqlookupd's answer exceeds max_frame_bytes",
-            )))
-        } else {
-            decode_answer(&lookup.answer, false).transpose()
-        };
-        listed.into_iter().for_each(|listed| self.end_lookup(now, conn, listed));
+        if let Some(listed) = lookup.answer.read(bytes).transpose() {
+            bytes.clear();
+            self.end_lookup(now, conn, listed);
+        }
     }
 
     fn end_lookup(&mut self, now: Time, conn: ConnId, listed: Result<Vec<Endpoint>>) {
@@ -229,9 +221,19 @@ impl ClientMachine {
     fn on_listed(&mut self, now: Time, conn: ConnId, listed: Result<Vec<Endpoint>>) {
         let Some(lookup) = self.cx.lookups.remove(&conn) else { return };
         self.cx.timers.set(Timer::Connection(conn), None);
+        let most = self.cx.config.max_nodes;
+        let listed = listed.and_then(|nodes| match nodes.len() {
+            count if count > most => {
+                let why = format!("nsqlookupd lists {count} nsqd, more than max_nodes ({most})");
+                Err(Error::new(ErrorKind::TooLarge, why))
+            }
+            _ => Ok(nodes),
+        });
         let listed = listed.map_err(|error| error.at(&lookup.endpoint));
         if let Owner::Consumer(id) = lookup.owner {
-            self.with_consumer(id, |consumer, cx| consumer.on_listed(cx, now, listed));
+            self.with_consumer(id, |consumer, cx| {
+                consumer.on_listed(cx, now, lookup.endpoint, listed)
+            });
         } else if let Err(cause) = self.publisher.on_listed(&mut self.cx, now, listed) {
             self.fail(now, cause);
         }

@@ -57,11 +57,7 @@ enum Life {
 }
 
 impl ClientMachine {
-    /// The request that is answered once an nsqd, or with none configured an nsqlookupd, has been
-    /// reached. If none can be, the machine finishes.
-    pub const CONNECT: RequestId = RequestId(0);
-
-    /// Starts to connect.
+    /// Starts to connect. [`Event::Connected`] tells how that went.
     pub fn new(config: Config, seed: u64, now: Time) -> Result<Self> {
         config.validate()?;
         let mut cx = Context::new(config, seed);
@@ -140,6 +136,13 @@ impl ClientMachine {
     pub fn settle(&mut self, receipt: Receipt, verdict: Verdict) -> bool {
         let consumer = self.consumers.get_mut(&receipt.consumer);
         consumer.is_some_and(|consumer| consumer.flow.settle(&mut self.cx, receipt, verdict))
+    }
+
+    /// Leaves a message that an [`Event::Stale`] covers to be delivered afresh.
+    pub fn discard(&mut self, now: Time, receipt: Receipt) {
+        self.with_consumer(receipt.consumer, |consumer, cx| {
+            consumer.flow.discard(cx, now, receipt)
+        });
     }
 
     /// Restarts a message's timeout. Returns `false` when [`settle`](Self::settle) would.

@@ -11,12 +11,12 @@ use crate::nsq::wire::{Name, PublishHead, put_sized};
 use crate::nsq::{Config, Connection, Message};
 use crate::time::Time;
 use crate::window::{Ticket, Tickets, Window};
-use crate::{Body, Error, ErrorKind, Fate, Result, SendLimits};
+use crate::{Body, Error, Fate, Result, SendLimits, State, Subject};
 
 #[derive(Debug)]
 pub(super) struct Outbox {
     id: ProducerId,
-    pub(super) topic: Name,
+    topic: Name,
     pub(super) window: Window,
     pub(super) phase: Phase,
     /// Whether the publisher has it in its list for the next transmit.
@@ -85,8 +85,9 @@ impl Outbox {
         }
         bodies.iter().try_for_each(|body| self.check(config, body))?;
         let (count, bytes) = (bodies.len(), bodies.iter().map(|body| 4 + body.len()).sum());
-        if 4 + bytes > config.sizes.max_body_bytes {
-            return Err(self.too_large(4 + bytes, "max_body_bytes", config.sizes.max_body_bytes));
+        let most = config.sizes.max_body_bytes;
+        if 4 + bytes > most {
+            return Err(self.about(Error::too_large(4 + bytes, "max_body_bytes", most)));
         }
         if !self.window.has_room() {
             return Ok(None);
@@ -149,14 +150,20 @@ impl Outbox {
         self.window.rewind();
     }
 
-    /// Fails the messages that have waited too long. `obstacle` is why nothing can be sent.
-    pub(super) fn sweep(&mut self, cx: &mut Context, now: Time, obstacle: Option<&Error>) {
+    /// Fails the messages that have waited too long, with the error that `explain` makes.
+    pub(super) fn sweep(&mut self, cx: &mut Context, now: Time, explain: impl Fn(String) -> Error) {
         if let Some(overdue) = self.window.sweep(now) {
-            let mut why = format!("no confirm within {:?}", self.window.limits().timeout);
-            why.extend(obstacle.map(|obstacle| format!(": {obstacle}")));
-            self.abandon(cx, overdue, Error::new(ErrorKind::Timeout, why));
+            let what = format!("no confirm within {:?}", self.window.limits().timeout);
+            self.abandon(cx, overdue, explain(what));
         }
         cx.timers.set(Timer::Sweep(self.id), self.window.next_sweep());
+    }
+
+    /// Tells of the producer's end, unless it has failed or begun to close before.
+    pub(super) fn announce_end(&self, cx: &mut Context, cause: Option<Error>) {
+        if matches!(self.phase, Phase::Open) {
+            cx.announce(Subject::Producer(self.topic.to_string()), State::Closed(cause));
+        }
     }
 
     /// Fails every message, and every later send unless the producer is closing anyway.
@@ -177,19 +184,13 @@ impl Outbox {
         let most = config.sizes.max_message_bytes;
         match (&self.phase, body.len()) {
             (Phase::Open, 0) => Err(self.about(Error::invalid("NSQ takes no empty message"))),
-            (Phase::Open, len) if len > most => Err(self.too_large(len, "max_message_bytes", most)),
+            (Phase::Open, len) if len > most => {
+                Err(self.about(Error::too_large(len, "max_message_bytes", most)))
+            }
             (Phase::Open, _) => Ok(()),
             (Phase::Closing(_), _) => Err(self.about(Error::closed("producer"))),
             (Phase::Failed(cause), _) => Err(cause.clone()),
         }
-    }
-
-    #[cold]
-    fn too_large(&self, bytes: usize, setting: &str, most: usize) -> Error {
-        self.about(Error::new(
-            ErrorKind::TooLarge,
-            format!("{bytes} bytes exceed {setting}, {most}"),
-        ))
     }
 
     #[cold]

@@ -1,14 +1,13 @@
 //! All producers of a client, on the one connection that they share.
 
 use std::collections::BTreeMap;
-use std::mem;
 
-use super::ClientMachine;
+use super::Event;
 use super::context::{Batch, Context, Timer, is_final};
 use super::outbox::{Outbox, Phase};
 use super::uplink::{FailedRound, Uplink};
 use crate::machine::{ConnId, ProducerId, RequestId};
-use crate::nsq::wire::{ErrorCode, Name, PublishHead, ServerError};
+use crate::nsq::wire::{ErrorCode, Name, PublishHead};
 use crate::nsq::{Config, Connection};
 use crate::time::Time;
 use crate::window::Ticket;
@@ -25,8 +24,8 @@ pub(super) struct Publisher {
     outboxes: BTreeMap<ProducerId, Outbox>,
     /// The producers to write at the next transmit.
     listed: Vec<ProducerId>,
-    /// The requests that wait for the end of this round of attempts.
-    waiting: Vec<RequestId>,
+    /// The requests that wait for the end of this round of attempts. `None` is the first contact.
+    waiting: Vec<Option<RequestId>>,
     /// Why nothing can be sent now, once that has been announced.
     obstacle: Option<Error>,
     overdue: u32,
@@ -53,7 +52,7 @@ impl Publisher {
             uplink,
             outboxes: BTreeMap::new(),
             listed: Vec::new(),
-            waiting: vec![ClientMachine::CONNECT],
+            waiting: vec![None],
             obstacle: None,
             overdue: 0,
             batch_bytes: BATCH_BYTES.min(cx.config.sizes.max_body_bytes.saturating_sub(4)),
@@ -72,11 +71,11 @@ impl Publisher {
         self.outboxes.insert(id, Outbox::new(id, topic, limits));
         if self.uplink.is_idle() {
             self.uplink.start_round(cx, now);
-            self.waiting.push(request);
+            self.waiting.push(Some(request));
         } else if self.waiting.is_empty() {
             cx.reply(request, Ok(()));
         } else {
-            self.waiting.push(request);
+            self.waiting.push(Some(request));
         }
         (id, request)
     }
@@ -121,6 +120,7 @@ impl Publisher {
         let Some(outbox) = self.outboxes.get_mut(&id) else {
             return request.into_iter().for_each(|request| cx.reply(request, Ok(())));
         };
+        outbox.announce_end(cx, None);
         match &mut outbox.phase {
             Phase::Closing(requests) => requests.extend(request),
             phase => *phase = Phase::Closing(request.into_iter().collect()),
@@ -153,7 +153,10 @@ impl Publisher {
 
     pub(super) fn sweep(&mut self, cx: &mut Context, now: Time, id: ProducerId) {
         if let Some(outbox) = self.outboxes.get_mut(&id) {
-            outbox.sweep(cx, now, self.obstacle.as_ref());
+            outbox.sweep(cx, now, |what| {
+                let error = Error::timeout(what, self.obstacle.as_ref());
+                self.uplink.nsqd().into_iter().fold(error, Error::at)
+            });
             self.review(cx, id);
         }
     }
@@ -221,6 +224,12 @@ impl Publisher {
         cause: Error,
         oldest: Option<Batch>,
     ) -> Result<()> {
+        // A discovered nsqd that no producer needs is not dialled again, so nothing is recovering.
+        if self.has_started && self.outboxes.is_empty() && cx.config.nsqd.is_empty() {
+            self.answer_waiting(cx, Err(cause));
+            self.uplink.stop(cx);
+            return Ok(());
+        }
         let (was_up, blame) = (self.uplink.conn().is_some(), Blame::of(&cause, oldest));
         let is_refusal = !matches!(blame, Blame::Unknown);
         match blame {
@@ -252,8 +261,7 @@ impl Publisher {
     fn on_refused(&mut self, cx: &mut Context, batch: Batch, cause: &Error) {
         let Some(outbox) = self.outboxes.get_mut(&batch.producer) else { return };
         let Batch { tickets, head, .. } = batch;
-        let code = cause.detail::<ServerError>().map(|error| error.code);
-        match (tickets.end.0 - tickets.start.0, code, head) {
+        match (tickets.end.0 - tickets.start.0, ErrorCode::of(cause), head) {
             (1, ..) => outbox.reject(cx, tickets.end, cause),
             (_, Some(ErrorCode::BadBody), PublishHead::Multiple { bytes, .. }) => {
                 self.batch_bytes = bytes / 2;
@@ -276,10 +284,7 @@ impl Publisher {
 
     fn fail_producer(&mut self, cx: &mut Context, id: ProducerId, cause: &Error) {
         let Some(outbox) = self.outboxes.get_mut(&id) else { return };
-        if matches!(outbox.phase, Phase::Open) {
-            let subject = Subject::Producer(outbox.topic.to_string());
-            cx.announce(subject, State::Closed(Some(cause.clone())));
-        }
+        outbox.announce_end(cx, Some(cause.clone()));
         outbox.fail(cx, cause);
         self.review(cx, id);
     }
@@ -304,9 +309,12 @@ impl Publisher {
     }
 
     fn answer_waiting(&mut self, cx: &mut Context, result: Result<()>) {
-        mem::take(&mut self.waiting)
-            .into_iter()
-            .for_each(|request| cx.reply(request, result.clone()));
+        for request in self.waiting.drain(..) {
+            match request {
+                Some(request) => cx.reply(request, result.clone()),
+                None => cx.output.emit(Event::Connected(result.clone())),
+            }
+        }
     }
 
     fn ids(&self) -> Vec<ProducerId> {
@@ -316,7 +324,7 @@ impl Publisher {
 
 impl Blame {
     fn of(cause: &Error, oldest: Option<Batch>) -> Self {
-        let (Some(batch), Some(_)) = (oldest, cause.detail::<ServerError>()) else {
+        let (Some(batch), Some(_)) = (oldest, ErrorCode::of(cause)) else {
             return Self::Unknown;
         };
         match cause.kind() {

@@ -1,5 +1,6 @@
 //! One consumer from its start to its end.
 
+use std::collections::BTreeSet;
 use std::mem;
 
 use super::context::{Chore, Context, Timer};
@@ -8,7 +9,7 @@ use super::flow::Flow;
 use super::nodes::{Loss, Nodes};
 use super::{Event, Source};
 use crate::machine::{ConnId, ConsumerId, RequestId};
-use crate::nsq::wire::{Command, MessageId, Name};
+use crate::nsq::wire::{Command, Envelope, MessageId, Name};
 use crate::nsq::{ConnectionEvent, ConsumerOptions};
 use crate::time::Time;
 use crate::{Endpoint, Error, ErrorKind, Result, State, Subject};
@@ -32,7 +33,8 @@ enum Phase {
         has_listing: bool,
     },
     Open {
-        is_lookup_failing: bool,
+        /// The nsqlookupd whose failure has been announced, and that have not answered since.
+        failing: BTreeSet<Endpoint>,
     },
     Closing {
         requests: Vec<RequestId>,
@@ -155,12 +157,14 @@ impl Subscription {
         match event {
             ConnectionEvent::Messages(messages) => self.flow.on_messages(cx, now, conn, messages),
             ConnectionEvent::Oversized(envelope, bytes) => {
-                let why =
-                    format!("message {} of {bytes} bytes exceeds max_frame_bytes", envelope.id);
-                let error = Error::new(ErrorKind::BadMessage, why).about(self.topic.as_str());
+                let size = Envelope::HEAD_BYTES - 4 + bytes;
+                let error = Error::too_large(size, "max_frame_bytes", cx.config.max_frame_bytes)
+                    .context(format_args!("message {}", envelope.id))
+                    .with_kind(ErrorKind::BadMessage)
+                    .about(self.topic.as_str());
                 self.flow.on_oversized(cx, conn, envelope, error.at(&cx.nsqd(conn)));
             }
-            ConnectionEvent::Ready(negotiated) => {
+            ConnectionEvent::Opened(negotiated) => {
                 self.nodes.on_ready(conn, negotiated);
                 let (topic, channel) = (self.topic.clone(), self.channel.clone());
                 cx.request(conn, &Command::Sub { topic, channel });
@@ -181,17 +185,21 @@ impl Subscription {
         Ok(())
     }
 
-    pub(super) fn on_listed(&mut self, cx: &mut Context, now: Time, listed: Result<Vec<Endpoint>>) {
+    pub(super) fn on_listed(
+        &mut self,
+        cx: &mut Context,
+        now: Time,
+        lookupd: Endpoint,
+        listed: Result<Vec<Endpoint>>,
+    ) {
         match (&mut self.phase, &listed) {
             (Phase::Opening { has_listing, .. }, Ok(_)) => *has_listing = true,
             (Phase::Opening { failure, .. }, Err(error)) => note_failure(failure, error.clone()),
-            (Phase::Open { is_lookup_failing }, _) => {
-                // It matters only to a consumer that has nobody else to turn to.
-                let is_failing = listed.is_err() && self.nodes.is_empty();
-                if let (false, true, Err(error)) =
-                    (mem::replace(is_lookup_failing, is_failing), is_failing, &listed)
-                {
-                    self.announce(cx, State::Recovering(error.clone()));
+            (Phase::Open { failing }, Ok(_)) => _ = failing.remove(&lookupd),
+            (Phase::Open { failing }, Err(error)) => {
+                // An outage matters only with no nsqd at hand. A refusal hides new ones for good.
+                if (self.nodes.is_empty() || !error.is_retryable()) && failing.insert(lookupd) {
+                    self.announce(cx, State::Recovering(error.clone().about(self.topic.as_str())));
                 }
             }
             (Phase::Closing { .. }, _) => {}
@@ -244,7 +252,7 @@ impl Subscription {
         match (failure.take(), *request) {
             (Some(failure), _) if !is_working => self.close(cx, now, None, Some(failure)),
             (failure, request) => {
-                self.phase = Phase::Open { is_lookup_failing: false };
+                self.phase = Phase::Open { failing: BTreeSet::new() };
                 cx.reply(request, Ok(()));
                 failure.into_iter().for_each(|cause| self.announce(cx, State::Recovering(cause)));
             }

@@ -43,6 +43,11 @@ impl Uplink {
         if let Stage::Up { conn, .. } = self.stage { Some(conn) } else { None }
     }
 
+    /// The nsqd in use, or the next to be tried.
+    pub(super) fn nsqd(&self) -> Option<&Endpoint> {
+        self.candidates.first()
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         matches!(self.stage, Stage::Idle)
     }

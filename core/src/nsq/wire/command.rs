@@ -60,7 +60,7 @@ impl Default for SizeLimits {
 
 /// What goes before messages that [`put_sized`] has encoded, to make a command of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum PublishHead {
+pub(in crate::nsq) enum PublishHead {
     /// PUB, before one message.
     Single,
     /// DPUB, before one message.
@@ -79,7 +79,7 @@ pub enum PublishHead {
 
 impl PublishHead {
     /// Appends the head.
-    pub fn encode(self, topic: &Name, out: &mut WriteQueue) {
+    pub(in crate::nsq) fn encode(self, topic: &Name, out: &mut WriteQueue) {
         match self {
             Self::Single => put_line(out, format_args!("PUB {topic}")),
             Self::Deferred { delay_ms } => put_line(out, format_args!("DPUB {topic} {delay_ms}")),

@@ -4,7 +4,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use super::{MessageId, ServerError};
 use crate::buffer::{Malformed, Reader, WriteQueue};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 const RESPONSE: u32 = 0;
 const ERROR: u32 = 1;
@@ -41,8 +41,9 @@ impl<'a> Frame<'a> {
         }
         let size = size as usize;
         if size > max_bytes {
-            let message = format!("a frame of {size} bytes exceeds max_frame_bytes, {max_bytes}");
-            return Err(Error::new(ErrorKind::Protocol, message));
+            return Err(
+                Error::too_large(size, "max_frame_bytes", max_bytes).context("a frame from nsqd")
+            );
         }
         let Ok(data) = reader.take(size - 4) else { return Ok(None) };
         let frame = match (kind, data) {
@@ -100,7 +101,7 @@ impl Envelope {
 
     /// If `bytes` start with the head of a valid message frame: its envelope and whole length.
     #[inline]
-    pub fn peek(bytes: &[u8]) -> Option<(Self, usize)> {
+    pub(in crate::nsq) fn peek(bytes: &[u8]) -> Option<(Self, usize)> {
         let mut head = Reader::new(bytes.first_chunk::<{ Self::HEAD_BYTES }>()?);
         let len = 4 + usize::try_from(head.i32().ok()?).ok()?;
         if head.u32().ok()? != MESSAGE || len < Self::HEAD_BYTES {
@@ -111,7 +112,7 @@ impl Envelope {
     }
 
     /// Whether `bytes` start a message frame, and more of its head is needed to judge it.
-    pub fn is_unfinished(bytes: &[u8]) -> bool {
+    pub(in crate::nsq) fn is_unfinished(bytes: &[u8]) -> bool {
         bytes.len() < Self::HEAD_BYTES && bytes.get(4..8) == Some(&MESSAGE.to_be_bytes())
     }
 }

@@ -19,7 +19,8 @@ pub mod lookup;
 mod name;
 mod server_error;
 
-pub use command::{Command, MAGIC, PublishHead, SizeLimits, put_sized};
+pub(super) use command::PublishHead;
+pub use command::{Command, MAGIC, SizeLimits, put_sized};
 pub use frame::{Envelope, Frame, Messages};
 pub use identify::{Identify, Identity, Negotiated};
 pub use name::{MessageId, Name};

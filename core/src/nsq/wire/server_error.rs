@@ -62,6 +62,13 @@ error_codes! {
     AuthError = "E_AUTH_ERROR" => Unavailable,
 }
 
+impl ErrorCode {
+    /// The code behind `error`, if it came from nsqd.
+    pub fn of(error: &Error) -> Option<Self> {
+        error.detail().map(|error: &ServerError| error.code)
+    }
+}
+
 /// An error frame. Find it in an [`Error`] with [`Error::detail`].
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ServerError {

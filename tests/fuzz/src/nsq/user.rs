@@ -40,7 +40,6 @@ impl Application for User {
     }
 
     fn open(&mut self, turn: &mut Turn<ClientMachine>) {
-        turn.ledger.ask(ClientMachine::CONNECT);
         turn.keep(&mut self.producers, |m, now| m.open_producer(now, "a", SendLimits::default()));
         let options = ConsumerOptions::default();
         turn.keep(&mut self.consumers, |m, now| m.open_consumer(now, "a", "a", options));
@@ -74,6 +73,7 @@ impl Application for User {
                     assert!(self.settled.insert(receipt), "{receipt:?} is settled twice");
                 }
             }
+            12 if dice.flag() => machine.discard(*now, dice.any(&self.receipts)?),
             12 => _ = machine.touch(dice.any(&self.receipts)?),
             13 => {
                 let (topic, limits) = (dice.name(), dice.send_limits());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tickmq_core::bytes::Bytes;
 use tickmq_core::nsq::wire::SizeLimits;
-use tickmq_core::nsq::{Compression, Consumer, Source};
+use tickmq_core::nsq::{AutoTouch, Compression, Consumer, Source};
 use tickmq_core::{ErrorKind, Fate, SendLimits, State, StateChanges};
 use tickmq_sim::check::{self, eventually, progress};
 use tickmq_sim::nsq::{Cluster, Trouble};
@@ -295,4 +295,48 @@ fn a_failure_seen_after_its_producer_was_dropped_is_not_reported_again() {
         assert_eq!(client.close().await.unwrap_err().failed_sends(), 1);
         Ok(())
     });
+}
+
+#[test]
+fn a_first_message_that_takes_most_of_its_timeout_costs_those_behind_it_nothing() {
+    Sim::new(1).run(async |sim| {
+        let broker = sim.start(Cluster::new(1));
+        fill(&broker, 0, 5, 8);
+        let client = sim.connect(config(&broker)).await?;
+        let mut consumer = client.consumer(TOPIC, CHANNEL).await?;
+        for _ in 0..5 {
+            let delivery = consumer.next().await.unwrap()?;
+            sim.sleep(50 * SECOND).await;
+            delivery.finish();
+        }
+        consumer.close().await?;
+        assert_eq!((client.statistics().delivered, backlog(&broker)), (5, (0, 0)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_handler_too_slow_for_its_window_wastes_no_work_on_messages_that_time_out() {
+    for (mode, seconds) in [(AutoTouch::Queued, 10), (AutoTouch::Queued, 55), (AutoTouch::Never, 5)]
+    {
+        Sim::new(1).run(async |sim| {
+            sim.set_time_limit(20_000 * SECOND);
+            let broker = sim.start(Cluster::new(1));
+            let count = 2500 / seconds as usize;
+            fill(&broker, 0, count + 50, 8);
+            let client = sim.connect(config(&broker).heartbeat(60 * SECOND)).await?;
+            let opening = client.consumer(TOPIC, CHANNEL).max_in_flight(120).auto_touch(mode);
+            let mut consumer = opening.await?;
+            for _ in 0..count {
+                let delivery = consumer.next().await.unwrap()?;
+                sim.sleep(seconds * SECOND).await;
+                delivery.finish();
+            }
+            assert!(sim.elapsed() < 2510 * SECOND, "the handler was left idle");
+            consumer.close().await?;
+            let finished = broker.with(|cluster, _| cluster.finished(TOPIC, CHANNEL).len());
+            assert_eq!(finished, count, "{mode:?}, {seconds} s each");
+            Ok(())
+        });
+    }
 }

@@ -54,7 +54,7 @@ async fn a_close_requeues_what_is_held(rt: Runtime, broker: Broker) -> Outcome {
     let mut consumer = client.consumer(&topic, CHANNEL).await?;
     finish(&mut consumer, 10).await?;
     let held = next(&mut consumer).await?;
-    consumer.close().await?;
+    consumer.control().close().await?;
     assert!(!held.finish() && consumer.next().await.is_none());
     assert_eq!(broker.backlog(&topic).1, 0);
     rt.until(async || broker.backlog(&topic) == (1990, 0)).await;
@@ -83,7 +83,7 @@ async fn max_in_flight_can_pause_and_resume_and_tells_of_starvation(
     control.set_max_in_flight(100);
     finish(&mut consumer, 7).await?;
     let statistics = control.statistics().unwrap();
-    assert_eq!((statistics.received, statistics.finished, statistics.in_flight), (10, 7, 3));
+    assert_eq!((statistics.delivered, statistics.finished, statistics.in_flight), (10, 7, 3));
     Ok(client.close().await?)
 }
 
@@ -202,7 +202,7 @@ async fn touched_messages_outlive_their_timeout(rt: Runtime, broker: Broker) -> 
         redeliveries.extend(untouched.next_timeout(200 * MILLISECOND).await.unwrap());
     }
     for consumer in [&by_hand, &automatic] {
-        assert_eq!(consumer.control().statistics().unwrap().received, 1);
+        assert_eq!(consumer.control().statistics().unwrap().delivered, 1);
     }
     assert_eq!(client.statistics().recoveries, 0);
     Ok(client.close().await?)
@@ -239,5 +239,18 @@ async fn a_sample_is_a_part_and_the_rest_is_gone(rt: Runtime, broker: Broker) ->
     finish(&mut consumer, 100).await?;
     rt.until(async || broker.backlog(&topic).0 == 0).await;
     assert!(broker.backlog(&topic).1 < 300);
+    Ok(client.close().await?)
+}
+
+scenarios!([model, nsqd] on [tokio_current]: messages_that_timed_out_unread_are_passed_over);
+
+async fn messages_that_timed_out_unread_are_passed_over(rt: Runtime, broker: Broker) -> Outcome {
+    let topic = unique("stale");
+    let client = filled(rt, broker.only(0), &topic, 3).await?;
+    let opening = client.consumer(&topic, CHANNEL).message_timeout(SECOND);
+    let mut consumer = opening.auto_touch(AutoTouch::Never).await?;
+    rt.until(async || client.statistics().delivered > 3).await;
+    assert!(next(&mut consumer).await?.attempts() > 1);
+    assert!(consumer.control().statistics().unwrap().stale >= 3);
     Ok(client.close().await?)
 }

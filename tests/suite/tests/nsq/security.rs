@@ -4,7 +4,7 @@ use tickmq_core::nsq::{Compression, Config};
 use tickmq_core::{Endpoint, ErrorKind, Fate};
 use tickmq_suite::certificates::Certificates;
 use tickmq_suite::nsq::{GRANTED, SECRET};
-use tickmq_suite::{Outcome, Runtime, free_port, scenarios, unique};
+use tickmq_suite::{Outcome, Runtime, Terminator, free_port, scenarios, unique};
 
 use crate::brokers::{Broker, CERTIFICATES};
 use crate::{CHANNEL, finish};
@@ -14,6 +14,7 @@ scenarios!([model_cluster, nsqd_secured]:
     a_wrong_secret_or_certificate_is_named_at_once,
 );
 scenarios!([model, nsqd]: a_closed_port_is_named_at_once);
+scenarios!([model, nsqd] on [smol, blocking]: nsqlookupd_behind_tls_is_verified_and_asked);
 scenarios!([nsqd] on [smol]: another_port_of_the_server_is_named_at_once);
 
 fn secured(broker: &Broker) -> Config {
@@ -83,4 +84,23 @@ async fn another_port_of_the_server_is_named_at_once(rt: Runtime, broker: Broker
         assert!(error.to_string().contains(cause), "{error}");
     }
     Ok(())
+}
+
+async fn nsqlookupd_behind_tls_is_verified_and_asked(rt: Runtime, broker: Broker) -> Outcome {
+    let fronts = [2, 3].map(|node| Terminator::to(broker.endpoint(node).port(), &CERTIFICATES));
+    let config = Config::discover(fronts[0].endpoint()).lookupd(fronts[1].endpoint());
+    let config = config.lookupd_token("hunter2");
+    for tls in [Certificates::generate().tls(), CERTIFICATES.tls().server_name("elsewhere")] {
+        let error = rt.connect(config.clone().lookupd_tls(tls)).await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Tls && error.to_string().contains("not trusted"),
+            "{error:?}"
+        );
+    }
+
+    let (client, topic) =
+        (rt.connect(config.lookupd_tls(CERTIFICATES.tls())).await?, unique("https"));
+    client.producer(&topic).await?.send("found").await?.await?;
+    assert_eq!(finish(&mut client.consumer(&topic, CHANNEL).await?, 1).await?, ["found"]);
+    Ok(client.close().await?)
 }
