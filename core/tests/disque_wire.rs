@@ -13,7 +13,9 @@ use support::{Captured, capture, captures_of};
 use tickmq_core::buffer::WriteQueue;
 use tickmq_core::bytes::{Buf, Bytes, BytesMut};
 use tickmq_core::disque::wire::*;
-use tickmq_core::disque::{Answer, ClientMachine, Config, Connection, ConnectionEvent};
+use tickmq_core::disque::{
+    Answer, ClientMachine, Config, Connection, ConnectionEvent, Fetch, Source,
+};
 use tickmq_core::time::Time;
 use tickmq_core::{Endpoint, Error, ErrorKind, Fate, Result};
 
@@ -271,7 +273,7 @@ fn a_refused_handshake_names_its_cause() {
 
 #[test]
 fn an_absurd_length_count_or_depth_fails_at_once() {
-    let (deep, endless) = ("*1\r\n".repeat(17), format!("+{}", "x".repeat(70_000)));
+    let (deep, endless) = ("*1\r\n".repeat(17), format!(":{}", "1".repeat(21)));
     for bytes in [
         "$999999999999\r\n",
         "$100000000\r\n",
@@ -282,6 +284,33 @@ fn an_absurd_length_count_or_depth_fails_at_once() {
         &endless,
     ] {
         assert!(Framer::new(64 << 20).split(&mut bytes.into()).is_err(), "{bytes:.20}");
+    }
+}
+
+#[test]
+fn a_line_is_bounded_by_max_frame_bytes_alone() {
+    let line = format!("-ERR {}\r\n", "x".repeat(200_000));
+    for (max_frame_bytes, is_read) in [(100_000, false), (300_000, true)] {
+        let mut connection = ready(|config| config.max_frame_bytes(max_frame_bytes));
+        connection.send(NOW, &Command::Ping, ());
+        // A byte at a time, so that searching it afresh for each would not end.
+        match feed(&mut connection, line.as_bytes(), 1) {
+            Ok(answers) => assert!(is_read && matches!(answers[..], [Answer::Refused(_)])),
+            Err(error) => assert!(!is_read && error.to_string().contains("max_frame_bytes")),
+        }
+    }
+}
+
+#[test]
+fn a_fetch_takes_as_many_queues_as_the_server_does() {
+    let mut machine = ClientMachine::new(Config::new(Endpoint::new("node", 7711)), 0, NOW).unwrap();
+    let options =
+        FetchOptions { timeout_ms: Some(1), count: Some(1), with_counters: true, no_hang: false };
+    let most = (1 << 20) - Command::GetJob { queues: Vec::new(), options }.size().0;
+    for (count, refusal) in [(most, None), (most + 1, Some(ErrorKind::TooLarge))] {
+        let source = Source { queues: vec!["q".into(); count], ..Source::default() };
+        let fetched = machine.fetch(NOW, source, Fetch::Once { count: 1, timeout: None });
+        assert_eq!(fetched.err().map(|error| error.kind()), refusal);
     }
 }
 

@@ -15,7 +15,7 @@ const SCHEME: Scheme = Scheme { name: "disque", default_port: 7711, tls: false }
 /// ```
 /// # use tickmq_core::{Endpoint, disque::{Config, Strategy}};
 /// let config = Config::from_url("disque://:secret@one,two:7712")?
-///     .node_with_password(Endpoint::new("three", 7711), "another secret")
+///     .endpoint_with_password(Endpoint::new("three", 7711), "another secret")
 ///     .strategy(Strategy::NeverSwitch);
 /// # Ok::<(), tickmq_core::Error>(())
 /// ```
@@ -65,7 +65,7 @@ impl Config {
             max_requests: 10_000,
             max_request_bytes: 16 << 20,
             max_fetches: 4096,
-            max_nodes: 32,
+            max_nodes: 64,
         }
     }
 
@@ -85,12 +85,12 @@ impl Config {
         let mut config = Self::new(url.endpoints[0].clone());
         config.heartbeat = heartbeat.unwrap_or(config.heartbeat);
         config.password = url.password.filter(|password| !password.expose().is_empty());
-        Ok(url.endpoints.into_iter().fold(config, Self::node))
+        Ok(url.endpoints.into_iter().fold(config, Self::endpoint))
     }
 
     /// Adds an address to start from. The first to be tried is chosen at random.
     #[must_use]
-    pub fn node(mut self, endpoint: Endpoint) -> Self {
+    pub fn endpoint(mut self, endpoint: Endpoint) -> Self {
         if self.nodes.iter().all(|(known, _)| *known != endpoint) {
             self.nodes.push((endpoint, None));
         }
@@ -100,28 +100,23 @@ impl Config {
     /// Adds or replaces an address, with a password that goes to no other. An empty password
     /// means that this node has none.
     #[must_use]
-    pub fn node_with_password(mut self, endpoint: Endpoint, password: impl Into<Secret>) -> Self {
+    pub fn endpoint_with_password(
+        mut self,
+        endpoint: Endpoint,
+        password: impl Into<Secret>,
+    ) -> Self {
         self.nodes.retain(|(known, _)| *known != endpoint);
         self.nodes.push((endpoint, Some(password.into())));
         self
     }
 
-    /// The password of every node that has none of its own, discovered ones included.
-    #[must_use]
-    pub fn password(self, password: impl Into<Secret>) -> Self {
-        Self { password: Some(password.into()), ..self }
-    }
-
-    /// Uses TLS with every node. The server has none itself, so this is for a proxy before it.
-    #[must_use]
-    pub fn tls(self, tls: Tls) -> Self {
-        Self { tls: Some(tls), ..self }
-    }
-
-    /// The name that `CLIENT LIST` shows: printable ASCII without spaces.
-    #[must_use]
-    pub fn connection_name(self, name: impl Into<String>) -> Self {
-        Self { connection_name: Some(name.into()), ..self }
+    setters! {
+        /// The password of every node that has none of its own, discovered ones included.
+        password(password: impl Into<Secret>) => password = Some(password.into());
+        /// Uses TLS with every node. The server has none itself, so this is for a proxy before it.
+        tls(tls: Tls) => tls = Some(tls);
+        /// The name that `CLIENT LIST` shows: printable ASCII without spaces.
+        connection_name(name: impl Into<String>) => connection_name = Some(name.into());
     }
 
     setters! {
@@ -149,7 +144,7 @@ impl Config {
         /// How deep the arrays of a reply may nest. 16 by default, and at least 4.
         max_nesting: usize,
         /// An acknowledgement fails while this many are unanswered. 262,144 by default. Fetching
-        /// waits from 8,192 on.
+        /// waits from a thirty-second of it on.
         max_settlements: usize,
         /// A command waits while this many are unanswered. 10,000 by default.
         max_requests: usize,
@@ -157,7 +152,7 @@ impl Config {
         max_request_bytes: usize,
         /// The most consumers and fetches at once. Each has a connection. 4,096 by default.
         max_fetches: usize,
-        /// No node is discovered once this many are known. Each has a connection. 32 by default.
+        /// No node is discovered once this many are known. Each has a connection. 64 by default.
         max_nodes: usize,
     }
 
@@ -168,8 +163,7 @@ impl Config {
         password.filter(|password| !password.expose().is_empty())
     }
 
-    /// Fails if a setting cannot work. Connecting checks this too.
-    pub fn validate(&self) -> Result<()> {
+    pub(super) fn validate(&self) -> Result<()> {
         let is_name = |name: &String| name.bytes().all(|byte| byte.is_ascii_graphic());
         let waits = [self.connect_timeout, self.request_timeout, self.fetch_interval];
         let limits = [self.max_requests, self.max_request_bytes, self.max_fetches, self.max_nodes];
@@ -199,8 +193,9 @@ mod tests {
         let [one, two, three, found] =
             ["one", "two", "three", "found"].map(|h| Endpoint::new(h, 7711));
         let config = Config::from_url("disque://:common@one,two,one").unwrap();
-        let config =
-            config.node_with_password(two.clone(), "own").node_with_password(three.clone(), "");
+        let config = config
+            .endpoint_with_password(two.clone(), "own")
+            .endpoint_with_password(three.clone(), "");
         let passwords = [one, two, three, found].map(|node| config.password_of(&node).cloned());
         assert_eq!(
             passwords,

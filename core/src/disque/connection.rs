@@ -31,7 +31,7 @@ use crate::{Endpoint, Error, ErrorKind, Result};
 /// let mut out = WriteQueue::default();
 /// connection.transmit(now, &mut out); // HELLO
 /// let mut read = BytesMut::from(&*format!("*2\r\n:1\r\n+{}\r\n", "a".repeat(40)));
-/// assert!(matches!(connection.receive(now, &mut read)?, Some(ConnectionEvent::Ready(_))));
+/// assert!(matches!(connection.receive(now, &mut read)?, Some(ConnectionEvent::Opened(_))));
 ///
 /// connection.transmit(now, &mut out); // QLEN
 /// match connection.receive(now, &mut BytesMut::from(":3\r\n"))? {
@@ -76,7 +76,7 @@ enum Pending<T> {
 
 /// The replies that some encoded commands will get.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Expect {
+pub(super) enum Expect {
     /// One reply of any kind.
     Reply,
     /// The reply to one GETJOB, handed over job by job.
@@ -89,7 +89,7 @@ pub enum Expect {
 #[derive(Debug)]
 pub enum ConnectionEvent<T> {
     /// The handshake is over.
-    Ready(Greeting),
+    Opened(Greeting),
     /// A heartbeat was answered.
     Heartbeat(Greeting),
     /// Some or all of what was expected under this tag.
@@ -112,7 +112,7 @@ pub enum Answer {
     Reply(Frame),
     /// One command was refused.
     Refused(ServerError),
-    /// This many ADDJOBs in a row succeeded.
+    /// This many ADDJOBs of a producer succeeded. No command of `send` gets it.
     Added(usize),
     /// One job of a fetch.
     Job(Job),
@@ -169,7 +169,7 @@ impl<T: Copy> Connection<T> {
     }
 
     /// Gives the queue to append commands to, each of which may take the node up to `block`.
-    pub fn send_encoded(
+    pub(super) fn send_encoded(
         &mut self,
         now: Time,
         expect: Expect,
@@ -311,8 +311,7 @@ impl<T: Copy> Connection<T> {
         Ok(match self.jobs.read(bytes)? {
             JobsStep::Job(job) => Answer::Job(job),
             JobsStep::Oversized(job, size) => {
-                let max = self.max_frame_bytes;
-                let cause = format!("its {size} bytes exceed max_frame_bytes ({max})").into();
+                let cause = Error::too_large(size, "max_frame_bytes", self.max_frame_bytes).into();
                 Answer::BadJob(BadJob { job, cause })
             }
             JobsStep::End => Answer::EndOfJobs,
@@ -336,7 +335,7 @@ impl<T: Copy> Connection<T> {
                     let latency = now - self.probed_at.take().unwrap_or(now);
                     let greeting = Greeting { hello: frame.parse()?, latency };
                     return Ok(Some(match std::mem::replace(&mut self.phase, Phase::Open) {
-                        Phase::Opening { .. } => ConnectionEvent::Ready(greeting),
+                        Phase::Opening { .. } => ConnectionEvent::Opened(greeting),
                         Phase::Open => ConnectionEvent::Heartbeat(greeting),
                     }));
                 }

@@ -22,7 +22,8 @@ pub use client::{
     Marshaler, Producer, ProducerBuilder, Pulled, Queue, Raw, Scan, ScanPage, SendBatch, Sending,
 };
 pub use config::Config;
-pub use connection::{Answer, Connection, ConnectionEvent, Expect, Greeting};
+use connection::Expect;
+pub use connection::{Answer, Connection, ConnectionEvent, Greeting};
 pub use machine::{
     ClientMachine, Event, Fetch, FetchLimits, Message, ProducerOptions, Response, Route, Source,
     Take,

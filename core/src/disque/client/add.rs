@@ -8,6 +8,7 @@ use super::{Client, router};
 use crate::disque::machine::display_name;
 use crate::disque::wire::{Command, add_option_setters};
 use crate::disque::{AddOptions, JobId};
+use crate::setters::setters;
 use crate::{Error, Fate, Operation, Result};
 
 /// An ADDJOB, sent when awaited. It gives the job's id, or an error with the job's
@@ -38,21 +39,15 @@ impl AddJob {
 
     add_option_setters!(options);
 
-    /// Replaces all options.
-    pub fn options(self, options: AddOptions) -> Self {
-        Self { options, ..self }
-    }
-
-    /// Queues the job at `time` by the node's clock, in place of a delay. Its TTL then counts
-    /// from that time. A time more than 5 s in the past is an error.
-    pub fn at(self, time: SystemTime) -> Self {
-        Self { due: Some(time), ..self }
-    }
-
-    /// Whether to add the job again if the reply is lost, which may make two jobs of it. By
-    /// default the error's fate is [`Unknown`](Fate::Unknown) instead.
-    pub fn resend(self, resend: bool) -> Self {
-        Self { resend, ..self }
+    setters! {
+        /// Replaces all options.
+        options(options: AddOptions) => options = options;
+        /// Queues the job at `time` by the node's clock, in place of a delay. Its TTL then counts
+        /// from that time. A time more than 5 s in the past is an error.
+        at(time: SystemTime) => due = Some(time);
+        /// Whether to add the job again if the reply is lost, which may make two jobs of it. By
+        /// default the error's fate is [`Unknown`](Fate::Unknown) instead.
+        resend(is_on: bool) => resend = is_on;
     }
 
     async fn command(&self) -> Result<Command> {

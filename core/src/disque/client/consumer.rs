@@ -14,6 +14,7 @@ use super::{Client, Delivery, owned};
 use crate::disque::{Fetch, FetchLimits, Source, Take};
 use crate::handle::{Budget, Core, receiver_methods};
 use crate::machine::ConsumerId;
+use crate::setters::setters;
 use crate::{Operation, Result};
 
 /// A GETJOB, sent when awaited. It gives the jobs, or none if the time ran out.
@@ -47,14 +48,11 @@ impl GetJob {
         Self { client, source, count: 1, timeout: None }
     }
 
-    /// The most jobs to take, 1 by default. The node never waits to reach it.
-    pub fn count(self, count: u32) -> Self {
-        Self { count, ..self }
-    }
-
-    /// How long to wait for a job: for ever by default or with `None`, and not at all with zero.
-    pub fn timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
-        Self { timeout: timeout.into(), ..self }
+    setters! {
+        /// The most jobs to take, 1 by default. The node never waits to reach it.
+        count(count: u32) => count = count;
+        /// How long to wait for a job: for ever by default or with `None`, and not at all with zero.
+        timeout(timeout: impl Into<Option<Duration>>) => timeout = timeout.into();
     }
 
     /// Takes only what the node has queued now. Other nodes may have more, and it asks them.
@@ -120,22 +118,16 @@ impl ConsumerBuilder {
         self
     }
 
-    /// The most jobs to fetch ahead, 1,000 by default. Within that, a consumer fetches what it
-    /// takes in a tenth of a second. With 1 it fetches only when asked.
-    pub fn prefetch(mut self, jobs: usize) -> Self {
-        self.limits.max_jobs = jobs;
-        self
-    }
-
-    /// Ends the consumer after this many jobs, having fetched no more.
-    pub fn total_jobs(mut self, jobs: u64) -> Self {
-        self.limits.total_jobs = Some(jobs);
-        self
-    }
-
-    /// Replaces all its bounds.
-    pub fn limits(self, limits: FetchLimits) -> Self {
-        Self { limits, ..self }
+    setters! {
+        /// The most jobs to fetch ahead, 1,000 by default. Within that, a consumer fetches what it
+        /// takes in a tenth of a second. With 1 it fetches only when asked.
+        prefetch(jobs: usize) => limits.prefetch = jobs;
+        /// Stops reading while this many bytes of jobs wait for the application. 8 MiB by default.
+        max_unread_bytes(bytes: usize) => limits.max_unread_bytes = bytes;
+        /// Ends the consumer after this many jobs, having fetched no more.
+        total_jobs(jobs: u64) => limits.total_jobs = Some(jobs);
+        /// Replaces all its bounds.
+        limits(limits: FetchLimits) => limits = limits;
     }
 }
 
@@ -176,10 +168,14 @@ impl Consumer {
 
     /// Ends the consumer, and waits until its unread jobs are back and every acknowledgement so
     /// far is answered. A GETJOB under way is waited for too.
-    pub fn close(&self) -> Operation<()> {
-        let (handle, id) = (self.handle().clone(), self.fetcher.id);
+    ///
+    /// # Cancel safety
+    ///
+    /// The close goes on without this future.
+    pub fn close(self) -> Operation<()> {
         Operation::new(async move {
-            router::flush(&handle, |machine, now| machine.close_fetcher(now, id)).await
+            let id = self.fetcher.id;
+            router::flush(self.handle(), |machine, now| machine.close_fetcher(now, id)).await
         })
     }
 

@@ -53,10 +53,10 @@ impl Delivery {
         self.client.working(self.id())
     }
 
-    /// A copy that does not hold on to the read buffer, for long keeping.
+    /// Copies the job out of the read buffer, which a delivery kept for long would hold on to.
     #[must_use]
-    pub fn detach(&self) -> Self {
-        Self::new(self.job.detach(), self.client.clone())
+    pub fn detach(self) -> Self {
+        Self::new(self.job.detach(), self.client)
     }
 
     #[inline]

@@ -103,6 +103,10 @@ impl Client {
 
     /// Waits until every [`Delivery::ack`] and [`Delivery::nack`] so far has been answered, and
     /// reports the first that failed since the last report.
+    ///
+    /// # Cancel safety
+    ///
+    /// The acknowledgements go on. A failure that a dropped flush was to report is not told again.
     pub fn flush_acks(&self) -> Operation<()> {
         let handle = self.handle.clone();
         Operation::new(async move { router::flush(&handle, ClientMachine::flush).await })
@@ -122,6 +126,10 @@ impl Client {
     /// disconnects. A GETJOB under way is waited for: see [`Config::fetch_interval`].
     ///
     /// It fails if sends or acknowledgements have failed that nothing has reported yet.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the close goes on without this future.
     pub fn close(&self) -> Operation<()> {
         let (closed, flushed) = (self.handle.close(), self.flush_acks());
         Operation::new(async move { closed.await.and(flushed.await) })

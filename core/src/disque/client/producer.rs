@@ -8,8 +8,9 @@ use super::Client;
 use super::router::DisqueRouter;
 use crate::disque::wire::add_option_setters;
 use crate::disque::{AddOptions, ClientMachine, Message, ProducerOptions};
-use crate::handle::{self, Outgoing, Sender};
+use crate::handle::{self, Outgoing, Sender, sender_methods};
 use crate::machine::ProducerId;
+use crate::setters::setters;
 use crate::window::Ticket;
 use crate::{Operation, Result, SendLimits};
 
@@ -30,23 +31,14 @@ impl ProducerBuilder {
 
     add_option_setters!(options.job);
 
-    /// Replaces all options of its jobs.
-    pub fn options(mut self, options: AddOptions) -> Self {
-        self.options.job = options;
-        self
-    }
-
-    /// The bounds on its unconfirmed jobs.
-    pub fn limits(mut self, limits: SendLimits) -> Self {
-        self.options.limits = limits;
-        self
-    }
-
-    /// Whether to add a job again if its reply is lost, which may make two jobs of it. By default
-    /// its confirm fails with the fate [`Unknown`](crate::Fate::Unknown) instead.
-    pub fn resend(mut self, resend: bool) -> Self {
-        self.options.resend = resend;
-        self
+    setters! {
+        /// Replaces all options of its jobs.
+        options(options: AddOptions) => options.job = options;
+        /// The bounds on its unconfirmed jobs.
+        limits(limits: SendLimits) => options.limits = limits;
+        /// Whether to add a job again if its reply is lost, which may make two jobs of it. By
+        /// default its confirm fails with the fate [`Unknown`](crate::Fate::Unknown) instead.
+        resend(is_on: bool) => options.resend = is_on;
     }
 }
 
@@ -58,11 +50,11 @@ impl IntoFuture for ProducerBuilder {
         let Self { client: Client { handle, .. }, queue, options } = self;
         Operation::new(async move {
             let timeout = options.limits.timeout;
-            let id =
-                handle.with_now(|core, now| core.machine.open_producer(now, queue, options))?;
+            let id = handle
+                .with_now(|core, now| core.machine.open_producer(now, queue.clone(), options))?;
             let sender =
                 Sender::new(handle, id, timeout, |core, _, id| core.machine.close_producer(id));
-            Ok(Producer { sender: Arc::new(sender) })
+            Ok(Producer { sender: Arc::new(sender), queue })
         })
     }
 }
@@ -83,42 +75,15 @@ impl IntoFuture for ProducerBuilder {
 #[derive(Debug, Clone)]
 pub struct Producer {
     sender: Arc<Sender<DisqueRouter>>,
+    queue: Bytes,
 }
 
 impl Producer {
-    /// Sends a job. This waits only for room in the window, and gives the job's [`Confirm`](crate::Confirm).
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped before it is ready, the job is not sent.
-    #[inline]
-    pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
-        Sending::new(&self.sender, message.into())
-    }
+    sender_methods!();
 
-    /// Sends jobs in order, with less locking than one `send` for each. Every job has its own
-    /// confirm, and one that is refused fails alone.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped while it waits for room, the first jobs may have been sent.
-    pub fn send_batch<'m>(
-        &self,
-        messages: impl IntoIterator<Item: Into<Message<'m>>>,
-    ) -> SendBatch<'_, 'm> {
-        SendBatch::new(&self.sender, messages)
-    }
-
-    /// Waits until every job sent so far has its outcome.
-    ///
-    /// It fails if any failed whose confirm has not shown that, and counts them.
-    pub fn flush(&self) -> Operation<()> {
-        self.sender.flush()
-    }
-
-    /// Refuses further sends, from clones too, and then flushes.
-    pub fn close(&self) -> Operation<()> {
-        self.sender.close()
+    /// The queue's name.
+    pub fn queue(&self) -> &[u8] {
+        &self.queue
     }
 }
 

@@ -15,6 +15,7 @@ use super::router::DisqueHandle;
 use super::{AddJob, Client, Consumer, Delivery, Json, Marshaler};
 use crate::disque::{AddOptions, BadJob, FetchLimits, Job};
 use crate::handle::receiver_methods;
+use crate::setters::setters;
 use crate::{Error, Operation, Result};
 
 /// A queue whose jobs are values of `T`, written and read by `M`.
@@ -77,10 +78,9 @@ impl<T, M> Queue<T, M> {
         Queue { client, name, options, marshaler: Arc::new(marshaler), job }
     }
 
-    /// The options that every push starts from.
-    #[must_use]
-    pub fn options(self, options: AddOptions) -> Self {
-        Self { options, ..self }
+    setters! {
+        /// The options that every push starts from.
+        options(options: AddOptions) => options = options;
     }
 
     /// The queue's name.
@@ -167,7 +167,7 @@ impl<T, M: Marshaler<T>> Jobs<T, M> {
     receiver_methods!();
 
     /// See [`Consumer::close`].
-    pub fn close(&self) -> Operation<()> {
+    pub fn close(self) -> Operation<()> {
         self.consumer.close()
     }
 

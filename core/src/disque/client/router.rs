@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Poll, Waker, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use crate::disque::wire::Command;
 use crate::disque::{ChooseNode, ClientMachine, Event, Response, Route};
 use crate::driver::Task;
-use crate::handle::{Core, Handle, Replies, Reply, Router, Waiters};
+use crate::handle::{Core, Handle, Replies, Reply, Router, Sleep};
 use crate::machine::{ConsumerId, RequestId};
 use crate::time::Time;
 use crate::{Error, ErrorKind, Fate, Result};
@@ -25,8 +25,10 @@ pub struct DisqueRouter {
     responses: Replies<Response>,
     flushes: Replies<()>,
     pub(super) readers: BTreeMap<ConsumerId, Waker>,
-    /// The requests that wait for room in the pipeline, and for how long they may.
-    awaiting_room: Waiters,
+    /// The requests that wait for room in the pipeline, by their place in the queue. Each response
+    /// wakes one, since waking all of them each time would take the square of their number.
+    awaiting_room: BTreeMap<u64, Waker>,
+    last_place: u64,
     room_timeout: Duration,
     is_choice_wanted: bool,
     chooser: Option<Waker>,
@@ -50,7 +52,7 @@ impl Router for DisqueRouter {
             Event::Flushed(request, result) => router.flushes.resolve(request, result, wakes),
             Event::Response(request, response) => {
                 router.responses.resolve(request, response, wakes);
-                router.awaiting_room.notify(wakes);
+                wakes.add(router.awaiting_room.pop_first().map(|(_, waker)| waker));
             }
             Event::Readable(id) => wakes.add(router.readers.remove(&id)),
             Event::Consult => {
@@ -70,31 +72,62 @@ pub(super) async fn request(
     route: &Route,
     resend: bool,
 ) -> Result<Response> {
-    let mut patience = None;
-    let accepted = poll_fn(|cx| {
-        let attempt =
-            handle.with_now(|core, now| match core.machine.request(now, &command, route, resend) {
-                Ok(Some(id)) => Ok(Ok(core.router.responses.expect(id))),
-                Err(error) => Ok(Err(error)),
-                Ok(None) => {
-                    core.router.awaiting_room.register(cx.waker());
-                    Err(core.router.room_timeout)
-                }
-            });
-        attempt.map_or_else(
-            |timeout| {
-                ready!(Pin::new(patience.get_or_insert_with(|| handle.sleep(timeout))).poll(cx));
-                let why = format!("no room for {timeout:?}: earlier commands are unanswered");
-                let error = Error::new(ErrorKind::Timeout, why);
-                let is_add = matches!(command, Command::AddJob { .. });
-                Poll::Ready(Err(if is_add { error.with_fate(Fate::NotSent) } else { error }))
-            },
-            Poll::Ready,
-        )
+    let mut wait = RoomWait { handle, place: None, patience: None };
+    let reply = poll_fn(|cx| {
+        wait.poll(cx, |core, now| {
+            let id = core.machine.request(now, &command, route, resend)?;
+            Ok(id.map(|id| core.router.responses.expect(id)))
+        })
     });
-    let reply = accepted.await?;
-    drop(patience);
+    let reply = reply.await.map_err(|error| match command {
+        Command::AddJob { .. } => error.with_fate(Fate::NotSent),
+        _ => error,
+    })?;
+    drop(wait);
     reply.await
+}
+
+/// A request's place among those that wait for room, and its deadline. It costs nothing until then.
+struct RoomWait<'a> {
+    handle: &'a DisqueHandle,
+    place: Option<u64>,
+    patience: Option<Sleep>,
+}
+
+impl RoomWait<'_> {
+    fn poll<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        attempt: impl FnOnce(&mut Core<DisqueRouter>, Time) -> Result<Option<T>>,
+    ) -> Poll<Result<T>> {
+        let (attempted, timeout, _waker_outlives_the_lock) = self.handle.with_now(|core, now| {
+            let (attempted, router) = (attempt(core, now).transpose(), &mut core.router);
+            let replaced = attempted.is_none().then(|| {
+                router.last_place += 1;
+                let place = *self.place.get_or_insert(router.last_place);
+                router.awaiting_room.insert(place, cx.waker().clone())
+            });
+            (attempted, router.room_timeout, replaced)
+        });
+        if let Some(attempted) = attempted {
+            return Poll::Ready(attempted);
+        }
+        ready!(Pin::new(self.patience.get_or_insert_with(|| self.handle.sleep(timeout))).poll(cx));
+        let why = format!("no room for {timeout:?}: max_requests or max_request_bytes is reached");
+        Poll::Ready(Err(Error::new(ErrorKind::Timeout, why)))
+    }
+}
+
+/// Passes its turn on, since it may not have used all the room that it was woken for.
+impl Drop for RoomWait<'_> {
+    fn drop(&mut self) {
+        let Some(place) = self.place else { return };
+        let _waker_outlives_the_lock = self.handle.with(|core| {
+            let own = core.router.awaiting_room.remove(&place);
+            core.wakes.add(core.router.awaiting_room.pop_first().map(|(_, waker)| waker));
+            own
+        });
+    }
 }
 
 /// Starts a flush now.

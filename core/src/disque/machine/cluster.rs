@@ -1,10 +1,11 @@
 //! Finding nodes, giving them up, and choosing the one in use.
 
-use super::links::Role;
+use super::links::{Role, is_refusal};
 use super::nodes::{Control, NodeKey, RETIRED};
 use super::{ClientMachine, Event, Phase, Timer};
 use crate::disque::wire::Hello;
 use crate::disque::{Greeting, NodeStatus, Strategy};
+use crate::machine::ConnId;
 use crate::time::Time;
 use crate::{Endpoint, Error, ErrorKind, Result, State, Subject};
 
@@ -16,7 +17,7 @@ impl ClientMachine {
 
     /// Whether [`Route::Only`](super::Route::Only) can lead to `endpoint`.
     pub fn knows(&self, endpoint: &Endpoint) -> bool {
-        self.nodes.find(|node| node.endpoint == *endpoint).is_some()
+        self.nodes.at(endpoint).is_some()
     }
 
     /// Makes an eligible node the one in use, until the strategy chooses another.
@@ -51,6 +52,7 @@ impl ClientMachine {
             }
         }
         self.nodes[key].control = Control::Ready(conn);
+        self.nodes[key].failure = None;
         if matches!(self.phase, Phase::Starting { .. }) {
             self.phase = Phase::Running;
             self.output.emit(Event::Connected(Ok(())));
@@ -59,6 +61,8 @@ impl ClientMachine {
             }
         }
         if self.nodes.current().is_none() {
+            // The work that this sets going may be for a node that only the greeting tells of.
+            self.learn_nodes(now, key, greeting.hello.clone());
             self.use_node(now, &self.nodes[key].endpoint.clone(), true);
         }
         self.on_greeting(now, key, greeting);
@@ -76,18 +80,25 @@ impl ClientMachine {
         self.review(now);
     }
 
-    /// Gives up all connections to a node, and plans its repair.
-    pub(super) fn lose_node(&mut self, now: Time, key: NodeKey, cause: &Error) {
-        let is_refusal = matches!(cause.kind(), ErrorKind::Authentication | ErrorKind::Tls);
+    /// Gives up a node after the failure of its connection `conn`, and plans its repair.
+    pub(super) fn lose_node(&mut self, now: Time, key: NodeKey, conn: ConnId, cause: &Error) {
+        // A reply that is too large says nothing of the node, so the work on its lanes goes on.
+        let spares_lanes =
+            cause.kind() == ErrorKind::TooLarge && self.nodes[key].ready_control() == Some(conn);
+        let is_refusal = is_refusal(cause);
         let (was_current, was_ready) =
             (self.nodes.current() == Some(key), self.nodes[key].is_ready());
         self.nodes[key].control = if is_refusal { Control::Refused } else { Control::Down };
+        self.nodes[key].failure = Some(cause.clone());
         if was_current {
             // The loss of a lane may have begun the same interruption.
             self.counts.recoveries += u64::from(self.config.recovery && self.outage.is_none());
             self.nodes.set_current(None);
         }
-        self.drop_links_of(now, key, cause);
+        match spares_lanes {
+            true => self.drop_link(now, conn, cause),
+            false => self.drop_links_of(now, key, cause),
+        }
         // A closed port says less than another node's refusal does.
         let knows_better = self.outage.as_ref().is_some_and(|known| !known.is_retryable());
         if self.nodes.current().is_none() && (is_refusal || !knows_better) {
@@ -116,7 +127,7 @@ impl ClientMachine {
             self.announce(Subject::Connection, State::Recovering(cause.clone()));
             self.review(now);
         }
-        if was_ready {
+        if was_ready || is_refusal {
             self.advance(now);
         }
     }
@@ -146,7 +157,7 @@ impl ClientMachine {
     }
 
     fn use_node(&mut self, now: Time, endpoint: &Endpoint, is_news: bool) {
-        let key = self.nodes.find(|node| node.endpoint == *endpoint);
+        let key = self.nodes.at(endpoint);
         if key != self.nodes.current() {
             self.nodes.set_current(key);
             self.outage = None;
@@ -184,7 +195,7 @@ impl ClientMachine {
             if let Some(key) = moved {
                 self.set_aside(now, key);
             }
-            let by_address = self.nodes.find(|node| node.endpoint == endpoint);
+            let by_address = self.nodes.at(&endpoint);
             let key = match by_id.filter(|_| moved.is_none()).or(by_address) {
                 Some(key) => key,
                 None if self.config.discovery && self.nodes.len() < self.config.max_nodes => {
@@ -210,6 +221,7 @@ impl ClientMachine {
         self.timers.set(Timer::Rest(key), None);
         if !self.nodes[key].is_configured {
             self.nodes.remove(key);
+            self.timers.set(Timer::Advance, Time::ZERO);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Fetching jobs, once or as a stream, so that giving up on a fetch loses none.
+//! Those who fetch jobs, once or as a stream: when each asks for more, and how it ends.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,13 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::links::{Role, Tag};
-use super::nodes::NodeKey;
+use super::links::{Role, is_refusal};
 use super::prefetch::Prefetch;
-use super::{ClientMachine, Event, FetchLimits, Route, Timer, display_name};
-use crate::disque::Answer;
-use crate::disque::wire::{AddOptions, BadJob, Command, FetchOptions, Job, ServerError};
-use crate::machine::{Action, ConnId, ConsumerId, RequestId};
+use super::{ClientMachine, Event, FetchLimits, Phase, Route, Timer, display_name};
+use crate::disque::wire::{BadJob, Job};
+use crate::machine::{ConnId, ConsumerId, RequestId};
 use crate::time::Time;
 use crate::{Error, ErrorKind, Result, State, Subject};
 
@@ -54,45 +52,30 @@ pub enum Take {
 
 #[derive(Debug)]
 pub(super) struct Fetcher {
-    source: Arc<Source>,
-    mode: Mode,
-    unread: VecDeque<Result<Job, Box<BadJob>>>,
-    unread_bytes: usize,
+    pub(super) source: Arc<Source>,
+    pub(super) mode: Mode,
+    pub(super) unread: VecDeque<Result<Job, Box<BadJob>>>,
+    pub(super) unread_bytes: usize,
     /// The connection of its GETJOB.
-    lane: Option<ConnId>,
-    is_paused: bool,
+    pub(super) lane: Option<ConnId>,
+    pub(super) is_paused: bool,
     /// The application is waiting.
-    is_awaited: bool,
+    pub(super) is_awaited: bool,
     /// Its timer is set to fire at once.
     is_nudged: bool,
-    /// The refusals in a row, and when to ask again after the last.
-    refusals: u32,
-    not_before: Time,
+    /// The refusals and lost nodes in a row, and when to ask again after the last.
+    pub(super) setbacks: u32,
+    pub(super) not_before: Time,
     end: Option<Result<()>>,
 }
 
 #[derive(Debug)]
-enum Mode {
+pub(super) enum Mode {
     Once { count: u32, until: Time },
     Stream(Prefetch),
 }
 
-/// One GETJOB under way.
-#[derive(Debug)]
-pub(super) struct Fetching {
-    owner: Option<ConsumerId>,
-    source: Arc<Source>,
-    count: u32,
-    /// When it times out.
-    ends: Time,
-    has_jobs: bool,
-}
-
 impl Fetcher {
-    pub(super) fn unread_bytes(&self) -> usize {
-        self.unread_bytes
-    }
-
     /// Whether it should ask for jobs or resume reading them.
     #[inline]
     fn needs_tending(&self) -> bool {
@@ -100,7 +83,7 @@ impl Fetcher {
             _ if self.end.is_some() => false,
             Mode::Once { .. } => self.lane.is_none(),
             Mode::Stream(prefetch) if self.is_paused => {
-                self.unread_bytes <= prefetch.limits.max_bytes / 2
+                self.unread_bytes <= prefetch.limits.max_unread_bytes / 2
             }
             Mode::Stream(prefetch) => {
                 self.lane.is_none()
@@ -110,7 +93,7 @@ impl Fetcher {
         }
     }
 
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         let names: Vec<_> = self.source.queues.iter().map(|queue| display_name(queue)).collect();
         names.join(", ")
     }
@@ -119,11 +102,13 @@ impl Fetcher {
 impl ClientMachine {
     /// Opens a fetcher. A stream asks for nothing until its first [`take`](Self::take).
     pub fn fetch(&mut self, now: Time, source: Source, fetch: Fetch) -> Result<ConsumerId> {
-        const MAX_QUEUES: usize = 1 << 16;
+        /// GETJOB, TIMEOUT and COUNT with their numbers, WITHCOUNTERS and FROM.
+        const OTHER_WORDS: usize = 7;
         self.check_open()?;
         self.check_size(source.queues.iter().map(Bytes::len).sum())?;
-        if !(1..=MAX_QUEUES).contains(&source.queues.len()) {
-            return Err(Error::invalid("a fetch needs from 1 to 65,536 queues"));
+        Self::check_words(OTHER_WORDS + source.queues.len())?;
+        if source.queues.is_empty() {
+            return Err(Error::invalid("a fetch needs a queue"));
         }
         if self.fetchers.len() >= self.config.max_fetches {
             let why = format!("max_fetches ({}) are open already", self.config.max_fetches);
@@ -152,7 +137,7 @@ impl ClientMachine {
             is_paused: false,
             is_awaited: false,
             is_nudged: false,
-            refusals: 0,
+            setbacks: 0,
             not_before: now,
             end: None,
         };
@@ -214,14 +199,21 @@ impl ClientMachine {
         let unread = std::mem::take(&mut fetcher.unread);
         fetcher.unread_bytes = 0;
         let end = match fetcher.mode {
-            Mode::Once { .. } => Err(Error::closed("client")),
+            Mode::Once { .. } => {
+                // The jobs that were its answer are being taken away.
+                fetcher.end.take_if(|_| !unread.is_empty());
+                Err(Error::closed("client"))
+            }
             Mode::Stream(_) => Ok(()),
         };
-        if !unread.is_empty() {
-            fetcher.end = None;
-        }
         self.end_fetcher(now, id, end);
         unread.into_iter().for_each(|job| self.give_back(job));
+    }
+
+    pub(super) fn expire_fetcher(&mut self, now: Time, id: ConsumerId) {
+        if let Some(Fetcher { source, lane, .. }) = self.fetchers.get(&id) {
+            self.end_fetcher(now, id, Err(self.timeout("no reply", &source.route, *lane)));
+        }
     }
 
     pub(super) fn end_fetcher(&mut self, now: Time, id: ConsumerId, end: Result<()>) {
@@ -259,7 +251,9 @@ impl ClientMachine {
         } else if now < fetcher.not_before {
             return self.timers.set(Timer::Fetcher(id), fetcher.not_before);
         }
-        let Some(node) = self.nodes.resolve(&fetcher.source.route) else { return };
+        let Some(node) = self.nodes.resolve(&fetcher.source.route) else {
+            return self.tell_of_missing_node(now, id);
+        };
         let (count, until) = match &mut fetcher.mode {
             Mode::Once { count, until } => (*count, *until),
             Mode::Stream(prefetch) => {
@@ -270,168 +264,41 @@ impl ClientMachine {
             return;
         }
         let ends = until.clamp(now, now + self.config.fetch_interval);
-        let source = fetcher.source.clone();
-        let fetching = Fetching { owner: Some(id), source, count, ends, has_jobs: false };
-        let lane = self
-            .adopt_orphan(now, node, &fetching)
-            .or_else(|| self.send_fetch(now, node, fetching));
+        let lane = self.start_fetch(now, node, id, count, ends);
         self.fetchers.entry(id).and_modify(|fetcher| fetcher.lane = lane);
     }
 
-    /// Takes over a cancelled GETJOB. It would be served first, and its job would have to go back.
-    fn adopt_orphan(&mut self, now: Time, node: NodeKey, wanted: &Fetching) -> Option<ConnId> {
-        let conn = self.orphans.iter().copied().find(|conn| match self.links.get_mut(conn) {
-            Some(super::Link { node: at, role: Role::Fetch(orphan), .. }) => {
-                let fits = *at == node
-                    && orphan.source == wanted.source
-                    && orphan.count <= wanted.count
-                    && !orphan.has_jobs
-                    && (now < orphan.ends && orphan.ends <= wanted.ends);
-                orphan.owner = wanted.owner.filter(|_| fits);
-                fits
-            }
-            _ => false,
-        })?;
-        self.orphans.take(&conn)
-    }
-
-    fn send_fetch(&mut self, now: Time, node: NodeKey, fetching: Fetching) -> Option<ConnId> {
-        let conn = self.take_idle_lane(now, node)?;
-        let wait = Some(fetching.ends - now).filter(|wait| !wait.is_zero());
-        let options = FetchOptions {
-            no_hang: wait.is_none(),
-            timeout_ms: wait.map(AddOptions::millis),
-            count: Some(fetching.count),
-            with_counters: fetching.source.with_counters,
-        };
-        let command = Command::GetJob { queues: fetching.source.queues.clone(), options };
-        self.links.get_mut(&conn)?.role = Role::Fetch(fetching);
-        self.send(now, conn, &command, Tag::Fetch);
-        Some(conn)
-    }
-
-    #[inline]
-    pub(super) fn on_fetched(&mut self, now: Time, conn: ConnId, node: NodeKey, answer: Answer) {
-        match answer {
-            Answer::Job(job) => self.on_job(now, conn, node, Ok(job)),
-            Answer::BadJob(bad) => self.on_job(now, conn, node, Err(Box::new(bad))),
-            Answer::Refused(refusal) => self.on_fetch_ended(now, conn, node, Some(refusal)),
-            _ => self.on_fetch_ended(now, conn, node, None),
-        }
-    }
-
-    #[inline]
-    fn on_job(
-        &mut self,
-        now: Time,
-        conn: ConnId,
-        node: NodeKey,
-        mut fetched: Result<Job, Box<BadJob>>,
-    ) {
-        let bytes = fetched.as_ref().map_or(0, Job::size);
-        let job = fetched.as_mut().unwrap_or_else(|bad| &mut bad.job);
-        job.set_delivered_by(self.nodes[node].prefix());
-        if let Some(origin) = job.id().origin() {
-            self.nodes.count_job(origin);
-        }
-        self.counts.delivered += 1;
-        let Some(link) = self.links.get_mut(&conn) else { return };
-        let Role::Fetch(fetching) = &mut link.role else { return };
-        fetching.has_jobs = true;
-        let Some(left) = fetching.count.checked_sub(1) else {
-            let why = "GETJOB got more jobs than it asked for";
-            return self.lose_link(now, conn, Error::new(ErrorKind::Protocol, why));
-        };
-        fetching.count = left;
-        let owner = fetching.owner.and_then(|id| Some((id, self.fetchers.get_mut(&id)?)));
-        let Some((id, fetcher)) = owner else { return self.give_back(fetched) };
-        match (&fetcher.mode, &fetched) {
-            // It fails the whole fetch, which is known before any other job has been taken.
-            (Mode::Once { .. }, Err(_)) => fetcher.unread.push_front(fetched),
-            _ => fetcher.unread.push_back(fetched),
-        }
-        fetcher.unread_bytes += bytes;
-        let Mode::Stream(prefetch) = &mut fetcher.mode else { return };
-        prefetch.note_arrival(now, bytes, fetcher.is_awaited);
-        if std::mem::take(&mut fetcher.is_awaited) {
-            self.output.emit(Event::Readable(id));
-        }
-        // Nothing else uses this connection, so leaving it unread holds nobody up.
-        if left > 0 && fetcher.unread_bytes >= prefetch.limits.max_bytes && !fetcher.is_paused {
-            fetcher.is_paused = true;
-            link.connection.set_listening(now, false);
-            self.output.act(Action::PauseReads(conn));
-        }
-    }
-
-    fn on_fetch_ended(
-        &mut self,
-        now: Time,
-        conn: ConnId,
-        node: NodeKey,
-        refusal: Option<ServerError>,
-    ) {
-        let Some(Role::Fetch(fetching)) = self.release_lane(now, conn) else { return };
-        self.orphans.remove(&conn);
-        let Some(id) = fetching.owner else { return };
-        self.resume_reading(now, id);
+    /// A fetcher that is tied to one node has no deadline to end it, and the client's own state
+    /// tells only of the node in use.
+    fn tell_of_missing_node(&mut self, now: Time, id: ConsumerId) {
         let Some(fetcher) = self.fetchers.get_mut(&id) else { return };
-        fetcher.lane = None;
-        let until = match &fetcher.mode {
-            Mode::Once { until, .. } => Some(*until),
-            Mode::Stream(prefetch) if prefetch.is_exhausted() => {
-                return self.end_fetcher(now, id, Ok(()));
-            }
-            Mode::Stream(_) => None,
+        let (Route::Only(endpoint), Phase::Running) = (&fetcher.source.route, &self.phase) else {
+            return;
         };
-        if let Some(refusal) = refusal {
-            let has_moved = self.nodes.resolve(&fetcher.source.route) != Some(node);
-            let error = Error::from(refusal).at(&self.nodes[node].endpoint);
-            if !has_moved && (until.is_some() || !error.is_retryable()) {
-                return self.end_fetcher(now, id, Err(error));
-            } else if !has_moved {
-                fetcher.not_before =
-                    now + self.config.backoff.delay(fetcher.refusals, &mut self.rng);
-                fetcher.refusals = fetcher.refusals.saturating_add(1);
-                if fetcher.refusals == 1 {
-                    let subject = Subject::Consumer(fetcher.name());
-                    self.announce(subject, State::Recovering(error));
-                }
-            }
-        } else if until.is_some_and(|until| fetching.has_jobs || until <= now) {
-            self.end_fetcher(now, id, Ok(()));
-        } else if std::mem::take(&mut fetcher.refusals) > 0 {
-            let subject = Subject::Consumer(fetcher.name());
-            self.announce(subject, State::Connected(self.nodes[node].endpoint.clone()));
-        }
-        if fetching.has_jobs {
-            self.review(now);
-        }
-        self.tend_fetcher(now, id);
-    }
-
-    /// The jobs that were on their way come back by their retry timer.
-    pub(super) fn on_fetch_lost(&mut self, now: Time, fetching: Fetching) {
-        let Some(id) = fetching.owner else { return };
-        let Some(fetcher) = self.fetchers.get_mut(&id) else { return };
-        (fetcher.lane, fetcher.is_paused) = (None, false);
-        let is_complete = match &fetcher.mode {
-            Mode::Once { .. } => !fetcher.unread.is_empty(),
-            Mode::Stream(prefetch) => prefetch.is_exhausted(),
+        let Some(key) = self.nodes.at(endpoint) else {
+            let gone = Error::new(ErrorKind::NotFound, "the cluster lists no node at this address");
+            let gone = gone.at(endpoint);
+            return self.end_fetcher(now, id, Err(gone));
         };
-        if is_complete {
-            self.end_fetcher(now, id, Ok(()));
+        match self.nodes[key].failure.clone() {
+            Some(cause) if is_refusal(&cause) => self.end_fetcher(now, id, Err(cause)),
+            Some(cause) if fetcher.setbacks == 0 && matches!(fetcher.mode, Mode::Stream(_)) => {
+                fetcher.setbacks = 1;
+                let subject = Subject::Consumer(fetcher.name());
+                self.announce(subject, State::Recovering(cause));
+            }
+            _ => {}
         }
     }
 
-    fn resume_reading(&mut self, now: Time, id: ConsumerId) {
+    pub(super) fn resume_reading(&mut self, now: Time, id: ConsumerId) {
         if let Some(fetcher) = self.fetchers.get_mut(&id)
             && std::mem::take(&mut fetcher.is_paused)
             && let Some(conn) = fetcher.lane
             && let Some(link) = self.links.get_mut(&conn)
         {
             link.connection.set_listening(now, true);
-            self.output.act(Action::ResumeReads(conn));
+            self.output.set_listening(conn, true);
             self.tend_link(conn);
         }
     }

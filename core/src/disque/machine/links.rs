@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 
-use super::fetchers::Fetching;
+use super::fetching::Fetching;
 use super::nodes::NodeKey;
 use super::{ClientMachine, Route, Timer};
 use crate::buffer::WriteQueue;
@@ -23,6 +23,8 @@ pub(super) struct Link {
     pub(super) role: Role,
     pub(super) connection: Connection<Tag>,
     pub(super) is_connected: bool,
+    /// How many batches of acknowledgements it has yet to answer.
+    pub(super) settlements: usize,
 }
 
 /// What a connection is for. All but the first are the node's *lanes*.
@@ -52,7 +54,8 @@ impl ClientMachine {
         let connection = Connection::new(&self.config, endpoint, now);
         let conn = self.output.connect(endpoint.clone());
         self.timers.set(Timer::Link(conn), connection.deadline());
-        self.links.insert(conn, Link { node, role, connection, is_connected: false });
+        self.links
+            .insert(conn, Link { node, role, connection, is_connected: false, settlements: 0 });
         conn
     }
 
@@ -156,13 +159,13 @@ impl ClientMachine {
                 Ok(Some(ConnectionEvent::Answer(tag, answer))) => {
                     self.on_answer(now, conn, node, tag, answer)
                 }
-                Ok(Some(ConnectionEvent::Ready(greeting))) if is_control => {
+                Ok(Some(ConnectionEvent::Opened(greeting))) if is_control => {
                     self.on_node_ready(now, node, &greeting);
                 }
                 Ok(Some(ConnectionEvent::Heartbeat(greeting))) if is_control => {
                     self.on_heartbeat(now, node, &greeting);
                 }
-                Ok(Some(ConnectionEvent::Ready(_))) => self.on_lane_ready(now, node),
+                Ok(Some(ConnectionEvent::Opened(_))) => self.on_lane_ready(now, node),
                 Ok(Some(ConnectionEvent::Heartbeat(_))) => {}
                 Ok(None) => return self.tend_link(conn),
                 Err(cause) => self.lose_link(now, conn, cause),
@@ -175,23 +178,25 @@ impl ClientMachine {
         let Some(link) = self.links.get(&conn) else { return };
         let node = link.node;
         let cause = cause.at(&self.nodes[node].endpoint);
-        let is_fatal = matches!(cause.kind(), ErrorKind::Authentication | ErrorKind::Tls);
-        match link.role {
-            Role::Control => self.lose_node(now, node, &cause),
-            Role::Idle | Role::Single => self.drop_link(now, conn, &cause),
-            _ if is_fatal || !self.config.recovery => self.lose_node(now, node, &cause),
-            Role::Adds | Role::Fetch(_) => {
-                self.rest(now, node);
-                self.drop_link(now, conn, &cause);
-                if self.nodes.current() == Some(node)
-                    && self.outage.replace(cause.clone()).is_none()
-                {
-                    self.counts.recoveries += 1;
-                    self.announce(Subject::Connection, State::Recovering(cause));
-                }
-                self.advance(now);
-            }
+        let oldest = link.connection.unanswered().next();
+        let (is_control, is_spare) =
+            (matches!(link.role, Role::Control), matches!(link.role, Role::Idle | Role::Single));
+        // Only the request whose reply could not be read would meet the same end again.
+        if let Some(Tag::Request(request)) = oldest.filter(|_| is_bad_reply(&cause)) {
+            self.on_response_lost(request, &cause);
         }
+        if is_spare {
+            return self.drop_link(now, conn, &cause);
+        } else if is_control || is_refusal(&cause) || !self.config.recovery {
+            return self.lose_node(now, node, conn, &cause);
+        }
+        self.rest(now, node);
+        self.drop_link(now, conn, &cause);
+        if self.nodes.current() == Some(node) && self.outage.replace(cause.clone()).is_none() {
+            self.counts.recoveries += 1;
+            self.announce(Subject::Connection, State::Recovering(cause));
+        }
+        self.timers.set(Timer::Advance, Time::ZERO);
     }
 
     pub(super) fn drop_links_of(&mut self, now: Time, node: NodeKey, cause: &Error) {
@@ -253,14 +258,16 @@ impl ClientMachine {
         match tag {
             Tag::Request(request) => self.on_response(now, node, request, answer),
             Tag::Producer(producer) => self.on_added(node, producer, answer),
-            Tag::Settlement(batch) => self.on_settled(now, node, batch, answer),
+            Tag::Settlement(batch) => self.on_settled(now, conn, batch, answer),
             Tag::Fetch => self.on_fetched(now, conn, node, answer),
         }
     }
 
     /// Closes a connection, and fails or takes back what it owed.
-    fn drop_link(&mut self, now: Time, conn: ConnId, cause: &Error) {
+    pub(super) fn drop_link(&mut self, now: Time, conn: ConnId, cause: &Error) {
         let Some(link) = self.remove_link(conn) else { return };
+        let kind = if is_bad_reply(cause) { ErrorKind::ConnectionLost } else { cause.kind() };
+        let cause = &cause.clone().with_kind(kind);
         for tag in link.connection.unanswered() {
             match tag {
                 Tag::Request(request) => self.on_response_lost(request, cause),
@@ -273,4 +280,13 @@ impl ClientMachine {
             self.on_fetch_lost(now, fetching);
         }
     }
+}
+
+/// Whether the node refused the password or failed verification, which it would do again.
+pub(super) fn is_refusal(cause: &Error) -> bool {
+    matches!(cause.kind(), ErrorKind::Authentication | ErrorKind::Tls)
+}
+
+fn is_bad_reply(cause: &Error) -> bool {
+    matches!(cause.kind(), ErrorKind::TooLarge | ErrorKind::Protocol)
 }

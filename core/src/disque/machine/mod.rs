@@ -7,6 +7,7 @@
 mod cluster;
 mod event;
 mod fetchers;
+mod fetching;
 mod links;
 mod nodes;
 mod prefetch;
@@ -94,6 +95,8 @@ enum Timer {
     Sweep(ProducerId),
     /// A producer needs a connection, and a send has no clock to open one by.
     Producers,
+    /// One [`ClientMachine::advance`] for all the connections that were lost in one turn.
+    Advance,
     Fetcher(ConsumerId),
     FetchDeadline(ConsumerId),
     Close,
@@ -107,6 +110,7 @@ impl ClientMachine {
         let configured = config.nodes.iter().map(|(endpoint, _)| nodes.add(endpoint.clone(), None));
         let mut untried: Vec<_> = configured.collect();
         rng.shuffle(&mut untried);
+        let settlements = Settlements::new(config.max_settlements);
         let mut machine = Self {
             config,
             rng,
@@ -120,7 +124,7 @@ impl ClientMachine {
             due: BTreeSet::new(),
             fetchers: BTreeMap::new(),
             orphans: BTreeSet::new(),
-            settlements: Settlements::default(),
+            settlements,
             outage: None,
             counts: Statistics::default(),
         };
@@ -142,8 +146,17 @@ impl ClientMachine {
     fn check_size(&self, bytes: usize) -> Result<()> {
         let max = self.config.max_frame_bytes;
         if bytes > max {
-            let message = format!("{bytes} bytes exceed max_frame_bytes ({max})");
-            return Err(Error::new(ErrorKind::TooLarge, message));
+            return Err(Error::too_large(bytes, "max_frame_bytes", max));
+        }
+        Ok(())
+    }
+
+    fn check_words(words: usize) -> Result<()> {
+        /// The server closes the connection on a command with more.
+        const MAX_WORDS: usize = 1 << 20;
+        if words > MAX_WORDS {
+            let why = format!("the server takes {MAX_WORDS} words in a command, not {words}");
+            return Err(Error::new(ErrorKind::TooLarge, why));
         }
         Ok(())
     }
@@ -168,20 +181,27 @@ impl ClientMachine {
             Timer::Flush(request) => self.expire_flush(request),
             Timer::Sweep(producer) => self.sweep_producer(now, producer),
             Timer::Producers => self.offer_batches(now),
+            Timer::Advance => self.advance(now),
             Timer::Fetcher(id) => self.tend_fetcher(now, id),
-            Timer::FetchDeadline(id) => self.end_fetcher(now, id, Err(self.timeout("no reply"))),
+            Timer::FetchDeadline(id) => self.expire_fetcher(now, id),
             Timer::Close => self.finish(now, None),
         }
     }
 
-    /// An error for a deadline that has passed, with the likely cause.
-    fn timeout(&self, what: &str) -> Error {
-        match (&self.outage, self.nodes.current()) {
-            (Some(cause), _) => Error::new(ErrorKind::Timeout, format!("{what} in time: {cause}")),
-            (None, None) => Error::new(ErrorKind::Timeout, format!("{what} in time")),
-            (None, Some(key)) => Error::new(ErrorKind::Timeout, format!("{what} in time"))
-                .at(&self.nodes[key].endpoint),
-        }
+    /// An error for work whose deadline has passed, with its node and the likely cause. `conn` is
+    /// where the work was sent, if it was.
+    fn timeout(&self, what: &str, route: &Route, conn: Option<ConnId>) -> Error {
+        let link = conn.and_then(|conn| self.links.get(&conn));
+        let key = link.map(|link| link.node).or_else(|| match route {
+            Route::Only(endpoint) => self.nodes.at(endpoint),
+            _ => self.nodes.resolve(route),
+        });
+        let cause = match key {
+            Some(key) if Some(key) != self.nodes.current() => &self.nodes[key].failure,
+            _ => &self.outage,
+        };
+        let error = Error::timeout(format!("{what} in time"), cause.as_ref());
+        key.iter().fold(error, |error, &key| error.at(&self.nodes[key].endpoint))
     }
 
     fn announce(&mut self, subject: Subject, state: State) {
@@ -205,7 +225,9 @@ impl ClientMachine {
         let cause = match (&self.phase, &failure) {
             (Phase::Finished(_), _) => return,
             (_, Some(failure)) => failure.clone(),
-            (_, None) => self.timeout("the client was closed, and no answer came"),
+            (_, None) => {
+                self.timeout("the client was closed, and no answer came", &Route::Current, None)
+            }
         };
         if matches!(self.phase, Phase::Starting { .. }) {
             let error = failure.clone().unwrap_or_else(|| Error::closed("client"));
@@ -297,8 +319,8 @@ impl Machine for ClientMachine {
     fn statistics(&self) -> Statistics {
         let mut total = self.counts;
         self.producers.values().for_each(|producer| producer.add_to(&mut total));
-        total.unread_bytes =
-            self.fetchers.values().map(Fetcher::unread_bytes).sum::<usize>() as u64;
+        self.requests.add_to(&mut total);
+        total.unread_bytes = self.fetchers.values().map(|it| it.unread_bytes).sum::<usize>() as u64;
         total.connections = self.links.values().filter(|link| link.is_connected).count() as u64;
         total
     }

@@ -5,10 +5,10 @@ use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use super::Route;
-use crate::Endpoint;
 use crate::disque::wire::{NodeId, NodePrefix};
 use crate::disque::{Greeting, NodeStatus};
 use crate::machine::ConnId;
+use crate::{Endpoint, Error};
 
 const HEALTHY: u32 = 1;
 /// The priority of a node that has failed or is leaving.
@@ -26,6 +26,8 @@ pub(super) struct Node {
     pub(super) control: Control,
     /// The control connections that have failed in a row.
     pub(super) failures: u32,
+    /// Why the last of them failed, until one is ready.
+    pub(super) failure: Option<Error>,
     /// The connection for adding jobs.
     pub(super) adds: Option<ConnId>,
     /// Connections that are free for a GETJOB.
@@ -99,6 +101,7 @@ impl Nodes {
             is_configured: id.is_none(),
             control: Control::Down,
             failures: 0,
+            failure: None,
             adds: None,
             idle: Vec::new(),
             lane_failures: 0,
@@ -124,6 +127,11 @@ impl Nodes {
     #[inline]
     pub(super) fn find(&self, is_wanted: impl Fn(&Node) -> bool) -> Option<NodeKey> {
         self.table.iter().find(|(_, node)| is_wanted(node)).map(|(&key, _)| key)
+    }
+
+    #[inline]
+    pub(super) fn at(&self, endpoint: &Endpoint) -> Option<NodeKey> {
+        self.find(|node| node.endpoint == *endpoint)
     }
 
     pub(super) fn filter(&self, is_wanted: impl Fn(&Node) -> bool) -> Vec<NodeKey> {
@@ -156,7 +164,7 @@ impl Nodes {
                 self.find(|node| node.is_ready() && node.prefix() == Some(*prefix)).or(self.current)
             }
             Route::Only(endpoint) => {
-                let key = self.find(|node| node.endpoint == *endpoint)?;
+                let key = self.at(endpoint)?;
                 let id = self[key].id;
                 match self[key].control {
                     Control::Ready(_) => Some(key),
@@ -165,6 +173,12 @@ impl Nodes {
                 }
             }
         }
+    }
+
+    /// The control connection of the node that `route` leads to.
+    #[inline]
+    pub(super) fn control_by(&self, route: &Route) -> Option<ConnId> {
+        self[self.resolve(route)?].ready_control()
     }
 
     /// Counts a fetched job for the node that it was added on, if that is known.

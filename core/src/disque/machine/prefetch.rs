@@ -16,23 +16,23 @@ const MAX_GROWTH: usize = 4;
 ///
 /// ```
 /// # use tickmq_core::disque::FetchLimits;
-/// let on_demand = FetchLimits { max_jobs: 1, ..FetchLimits::default() };
+/// let on_demand = FetchLimits { prefetch: 1, ..FetchLimits::default() };
 /// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct FetchLimits {
     /// The most jobs that wait for the application. 1,000 by default.
-    pub max_jobs: usize,
+    pub prefetch: usize,
     /// Reading stops while this many bytes of them wait. 8 MiB by default.
-    pub max_bytes: usize,
+    pub max_unread_bytes: usize,
     /// The consumer ends after this many jobs, and fetches no more than that. None by default.
     pub total_jobs: Option<u64>,
 }
 
 impl FetchLimits {
     /// Fails if no job could ever be fetched.
-    pub fn validate(&self) -> Result<()> {
-        if self.max_jobs == 0 || self.max_bytes == 0 {
-            return Err(Error::invalid("max_jobs and max_bytes must be above zero"));
+    pub(super) fn validate(&self) -> Result<()> {
+        if self.prefetch == 0 || self.max_unread_bytes == 0 {
+            return Err(Error::invalid("prefetch and max_unread_bytes must be above zero"));
         }
         Ok(())
     }
@@ -40,7 +40,7 @@ impl FetchLimits {
 
 impl Default for FetchLimits {
     fn default() -> Self {
-        Self { max_jobs: 1000, max_bytes: 8 << 20, total_jobs: None }
+        Self { prefetch: 1000, max_unread_bytes: 8 << 20, total_jobs: None }
     }
 }
 
@@ -94,7 +94,7 @@ impl Prefetch {
     /// Whether to fetch before the application runs out, with this much still unread.
     #[inline]
     pub(super) fn is_low(&self, jobs: usize, bytes: usize) -> bool {
-        self.target > 1 && jobs <= self.target / 2 && bytes <= self.limits.max_bytes / 2
+        self.target > 1 && jobs <= self.target / 2 && bytes <= self.limits.max_unread_bytes / 2
     }
 
     /// How many jobs to ask for now, given the pace since the last call. It may be none.
@@ -102,9 +102,9 @@ impl Prefetch {
         if self.done > 0 {
             let busy = (now - self.busy_since).as_nanos().max(1);
             let paced = self.done as u128 * HORIZON.as_nanos() / busy;
-            let by_bytes = self.limits.max_bytes / self.last_job_bytes.max(1);
+            let by_bytes = self.limits.max_unread_bytes / self.last_job_bytes.max(1);
             let most =
-                self.limits.max_jobs.min(by_bytes).min(self.target.saturating_mul(MAX_GROWTH));
+                self.limits.prefetch.min(by_bytes).min(self.target.saturating_mul(MAX_GROWTH));
             self.target = paced.min(most as u128).max(1) as usize;
             (self.done, self.busy_since) = (0, now);
         }

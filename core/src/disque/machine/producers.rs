@@ -179,9 +179,16 @@ impl ClientMachine {
 
     /// Takes no more jobs for this producer, and forgets it once the rest have their outcome.
     pub fn close_producer(&mut self, id: ProducerId) {
-        if let Some(producer) = self.producers.get_mut(&id) {
-            producer.is_closing = true;
-            self.tend_producer(id);
+        self.stop_producer(id, None);
+        self.tend_producer(id);
+    }
+
+    fn stop_producer(&mut self, id: ProducerId, cause: Option<&Error>) {
+        if let Some(producer) = self.producers.get_mut(&id)
+            && !std::mem::replace(&mut producer.is_closing, true)
+        {
+            let subject = producer.subject();
+            self.announce(subject, State::Closed(cause.cloned()));
         }
     }
 
@@ -284,14 +291,16 @@ impl ClientMachine {
             self.announce(subject, State::Blocked("no node is confirming its jobs".to_owned()));
         }
         if let Some(end) = overdue {
-            self.abandon_sends(id, end, self.timeout("no confirm"));
+            let Producer { options, conn, awaiting, .. } = &self.producers[&id];
+            let conn = conn.filter(|_| !awaiting.is_empty());
+            self.abandon_sends(id, end, self.timeout("no confirm", &options.route, conn));
         }
     }
 
     pub(super) fn fail_producers(&mut self, cause: &Error) {
-        while let Some(mut entry) = self.producers.first_entry() {
-            entry.get_mut().is_closing = true;
-            let (id, end) = (*entry.key(), entry.get().window.tickets().end);
+        while let Some((&id, producer)) = self.producers.first_key_value() {
+            let end = producer.window.tickets().end;
+            self.stop_producer(id, Some(cause));
             self.abandon_sends(id, end, cause.clone());
         }
     }

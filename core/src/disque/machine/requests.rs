@@ -10,10 +10,7 @@ use crate::disque::Answer;
 use crate::disque::wire::{Command, IdVerb};
 use crate::machine::{ConnId, RequestId};
 use crate::time::Time;
-use crate::{Error, ErrorKind, Fate, Result};
-
-/// The server closes the connection on a command with more.
-const MAX_WORDS: usize = 1 << 20;
+use crate::{Error, Fate, Result, Statistics};
 
 #[derive(Debug, Default)]
 pub(super) struct Requests {
@@ -26,6 +23,13 @@ pub(super) struct Requests {
 impl Requests {
     pub(super) fn is_empty(&self) -> bool {
         self.open.is_empty()
+    }
+
+    pub(super) fn add_to(&self, total: &mut Statistics) {
+        for add in self.open.values().filter(|request| is_add(&request.command)) {
+            total.unconfirmed += 1;
+            total.unconfirmed_bytes += add.bytes as u64;
+        }
     }
 }
 
@@ -89,11 +93,7 @@ impl ClientMachine {
                 self.check_size(body.len().max(queue.len()))?;
                 *options = options.checked()?;
             }
-            _ if words > MAX_WORDS => {
-                let why = format!("a command has {MAX_WORDS} words at most, not {words}");
-                return Err(Error::new(ErrorKind::TooLarge, why));
-            }
-            _ => self.check_size(bytes)?,
+            _ => Self::check_words(words).and(self.check_size(bytes))?,
         }
         Ok(command)
     }
@@ -145,7 +145,6 @@ impl ClientMachine {
     }
 
     pub(super) fn on_response_lost(&mut self, id: RequestId, cause: &Error) {
-        // A reply that is too large would only break the next connection too.
         let can_help = cause.is_retryable();
         match self.requests.open.get(&id) {
             Some(request) if request.may_repeat && can_help => _ = self.requests.waiting.insert(id),
@@ -154,7 +153,9 @@ impl ClientMachine {
     }
 
     pub(super) fn expire_request(&mut self, id: RequestId) {
-        self.respond(id, Err((self.timeout("no reply"), None)));
+        if let Some(Request { route, conn, .. }) = self.requests.open.get(&id) {
+            self.respond(id, Err((self.timeout("no reply", route, *conn), None)));
+        }
     }
 
     pub(super) fn fail_requests(&mut self, cause: &Error) {

@@ -1,10 +1,10 @@
 //! Acknowledgements that nobody waits for, gathered into few commands and kept until answered.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::links::Tag;
-use super::nodes::NodeKey;
 use super::{ClientMachine, Event, Route, Timer};
+use crate::buffer::WriteQueue;
 use crate::disque::wire::{AddOptions, BadJob, IdVerb, Job, JobId, encode_add_job, encode_ids};
 use crate::disque::{Answer, Expect};
 use crate::machine::{ConnId, Machine, RequestId};
@@ -14,17 +14,22 @@ use crate::{Error, ErrorKind, Result};
 /// With this many commands unanswered on a connection, one that is not full waits for a reply.
 const MAX_SMALL_BATCHES: usize = 2;
 const FULL_BATCH_JOBS: usize = 512;
-/// Fetching waits while this many jobs are unanswered, which keeps the backlog far from its bound.
-const HOLD_FETCHES_FROM_JOBS: usize = 8 << 10;
 
 #[derive(Debug, Default)]
 pub(super) struct Settlements {
-    /// Those that have no answer, by their number.
-    batches: BTreeMap<u64, Batch>,
+    /// Those that can take more jobs: at most one for each verb and node.
+    filling: Vec<Batch>,
+    /// Those that only wait for their connection.
+    sealed: Vec<Batch>,
+    sent: BTreeMap<u64, Batch>,
+    /// The numbers of all three.
+    unanswered: BTreeSet<u64>,
     last_batch: u64,
     jobs: usize,
     /// The lists of answered batches, for their capacity.
     spare: Vec<Vec<JobId>>,
+    /// Fetching waits while this many jobs are unanswered, which keeps them far from their bound.
+    hold_fetches_from: usize,
     is_holding_fetches: bool,
     /// Each with the first failure that it is to report.
     flushes: BTreeMap<RequestId, (Flush, Option<Error>)>,
@@ -34,9 +39,9 @@ pub(super) struct Settlements {
 
 #[derive(Debug)]
 struct Batch {
+    number: u64,
     route: Route,
     content: Content,
-    sent_on: Option<ConnId>,
 }
 
 #[derive(Debug)]
@@ -62,26 +67,52 @@ impl Batch {
             Content::AddAgain(_) => 1,
         }
     }
+
+    fn encode(&self, out: &mut WriteQueue) {
+        match &self.content {
+            Content::Ids(verb, ids) => encode_ids(*verb, ids, out),
+            Content::AddAgain(job) => {
+                let options = AddOptions {
+                    replicate: Some(1),
+                    retry_secs: Some(0),
+                    ttl_secs: job.id().rough_ttl().map(AddOptions::seconds),
+                    asynchronous: Some(true),
+                    ..AddOptions::default()
+                };
+                encode_add_job(job.queue(), job.body().into(), &options, out);
+            }
+        }
+    }
 }
 
 impl Settlements {
+    pub(super) fn new(max_settlements: usize) -> Self {
+        Self { hold_fetches_from: max_settlements.div_ceil(32), ..Self::default() }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
-        self.batches.is_empty()
+        self.unanswered.is_empty()
     }
 
     /// Whether a fetch must wait. If so, the machine advances once it need not.
     pub(super) fn holds_back_fetch(&mut self) -> bool {
-        self.is_holding_fetches |= self.jobs >= HOLD_FETCHES_FROM_JOBS;
+        self.is_holding_fetches |= self.jobs >= self.hold_fetches_from;
         self.is_holding_fetches
     }
 
-    fn add(&mut self, route: Route, content: Content) {
-        self.last_batch += 1;
-        self.batches.insert(self.last_batch, Batch { route, content, sent_on: None });
+    /// Whether fetches have waited, and need not any longer.
+    fn release_fetches(&mut self) -> bool {
+        self.jobs < self.hold_fetches_from && std::mem::take(&mut self.is_holding_fetches)
     }
 
-    fn remove(&mut self, number: u64, outcome: Result<()>) {
-        let Some(batch) = self.batches.remove(&number) else { return };
+    fn new_batch(&mut self, route: Route, content: Content) -> Batch {
+        self.last_batch += 1;
+        self.unanswered.insert(self.last_batch);
+        Batch { number: self.last_batch, route, content }
+    }
+
+    fn end(&mut self, batch: Batch, outcome: Result<()>) {
+        self.unanswered.remove(&batch.number);
         let jobs = batch.jobs();
         self.jobs -= jobs;
         if let Err(error) = outcome {
@@ -100,11 +131,6 @@ impl Settlements {
             self.spare.push(ids);
         }
     }
-
-    fn has_few_on(&self, conn: ConnId) -> bool {
-        let mut sent = self.batches.values().filter(|batch| batch.sent_on == Some(conn));
-        sent.nth(MAX_SMALL_BATCHES - 1).is_none()
-    }
 }
 
 impl ClientMachine {
@@ -118,10 +144,9 @@ impl ClientMachine {
             return self.check_open();
         }
         if self.settlements.jobs >= self.config.max_settlements {
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                "as many acknowledgements are unanswered as max_settlements allows",
-            ));
+            let most = self.config.max_settlements;
+            let why = format!("max_settlements ({most}) acknowledgements are unanswered already");
+            return Err(Error::new(ErrorKind::Unavailable, why));
         }
         self.push_id(verb, id);
         Ok(())
@@ -149,8 +174,8 @@ impl ClientMachine {
             _ if self.is_finished() => {}
             Ok(job) if job.id().is_at_most_once() => {
                 self.settlements.jobs += 1;
-                self.settlements.add(Route::Current, Content::AddAgain(job));
-                self.offer_settlements();
+                let batch = self.settlements.new_batch(Route::Current, Content::AddAgain(job));
+                self.seal(batch);
             }
             job => self.push_id(IdVerb::Enqueue, job.unwrap_or_else(|bad| bad.job).id()),
         }
@@ -158,34 +183,47 @@ impl ClientMachine {
 
     #[inline]
     fn push_id(&mut self, verb: IdVerb, id: JobId) {
-        /// Enough for a few verbs and nodes at once.
-        const BATCHES_SEARCHED: usize = 16;
         let (settlements, route) = (&mut self.settlements, Route::of_job(&id));
         settlements.jobs += 1;
-        for batch in settlements.batches.values_mut().rev().take(BATCHES_SEARCHED) {
-            if let Batch { content: Content::Ids(its_verb, ids), sent_on: None, .. } = batch
-                && (*its_verb == verb && batch.route == route && ids.len() < FULL_BATCH_JOBS)
+        for (at, batch) in settlements.filling.iter_mut().enumerate() {
+            if let Content::Ids(its_verb, ids) = &mut batch.content
+                && (*its_verb == verb && batch.route == route)
             {
                 ids.push(id);
                 if ids.len() == FULL_BATCH_JOBS {
-                    self.offer_settlements();
+                    let full = settlements.filling.remove(at);
+                    self.seal(full);
                 }
                 return;
             }
         }
         let mut ids = settlements.spare.pop().unwrap_or_default();
         ids.push(id);
-        settlements.add(route, Content::Ids(verb, ids));
-        self.offer_settlements();
+        let batch = settlements.new_batch(route, Content::Ids(verb, ids));
+        settlements.filling.push(batch);
+        self.offer_filling();
+    }
+
+    fn seal(&mut self, batch: Batch) {
+        if let Some(conn) = self.nodes.control_by(&batch.route) {
+            self.output.transmit(conn);
+        }
+        self.settlements.sealed.push(batch);
     }
 
     /// Asks to write on each connection that has a batch due.
     pub(super) fn offer_settlements(&mut self) {
-        for batch in self.settlements.batches.values().filter(|batch| batch.sent_on.is_none()) {
-            let node = self.nodes.resolve(&batch.route);
-            if let Some(conn) = node.and_then(|node| self.nodes[node].ready_control())
-                && (batch.jobs() == FULL_BATCH_JOBS || self.settlements.has_few_on(conn))
-            {
+        let sealed = self.settlements.sealed.iter();
+        for conn in sealed.filter_map(|batch| self.nodes.control_by(&batch.route)) {
+            self.output.transmit(conn);
+        }
+        self.offer_filling();
+    }
+
+    fn offer_filling(&mut self) {
+        let filling = self.settlements.filling.iter();
+        for conn in filling.filter_map(|batch| self.nodes.control_by(&batch.route)) {
+            if self.links.get(&conn).is_some_and(|link| link.settlements < MAX_SMALL_BATCHES) {
                 self.output.transmit(conn);
             }
         }
@@ -193,60 +231,49 @@ impl ClientMachine {
 
     pub(super) fn write_settlements(&mut self, now: Time, conn: ConnId) {
         let Some(link) = self.links.get_mut(&conn) else { return };
-        for (&number, batch) in &mut self.settlements.batches {
-            if batch.sent_on.is_some() || self.nodes.resolve(&batch.route) != Some(link.node) {
-                continue;
-            }
-            batch.sent_on = Some(conn);
-            let (never_blocks, tag) = (std::time::Duration::ZERO, Tag::Settlement(number));
-            let out = link.connection.send_encoded(now, Expect::Reply, never_blocks, tag);
-            match &batch.content {
-                Content::Ids(verb, ids) => encode_ids(*verb, ids, out),
-                Content::AddAgain(job) => {
-                    let options = AddOptions {
-                        replicate: Some(1),
-                        retry_secs: Some(0),
-                        ttl_secs: job.id().rough_ttl().map(AddOptions::seconds),
-                        asynchronous: Some(true),
-                        ..AddOptions::default()
-                    };
-                    encode_add_job(job.queue(), job.body().into(), &options, out);
-                }
-            }
+        let Settlements { filling, sealed, sent, .. } = &mut self.settlements;
+        let goes_here = |batch: &mut Batch| self.nodes.control_by(&batch.route) == Some(conn);
+        for batch in sealed.extract_if(.., goes_here).chain(filling.extract_if(.., goes_here)) {
+            let (never_blocks, tag) = (std::time::Duration::ZERO, Tag::Settlement(batch.number));
+            batch.encode(link.connection.send_encoded(now, Expect::Reply, never_blocks, tag));
+            link.settlements += 1;
+            sent.insert(batch.number, batch);
         }
     }
 
-    pub(super) fn on_settled(&mut self, now: Time, node: NodeKey, number: u64, answer: Answer) {
+    pub(super) fn on_settled(&mut self, now: Time, conn: ConnId, number: u64, answer: Answer) {
+        let Some(link) = self.links.get_mut(&conn) else { return };
+        let Some(batch) = self.settlements.sent.remove(&number) else { return };
+        link.settlements -= 1;
         let outcome = match answer {
-            Answer::Refused(refusal) => Err(Error::from(refusal).at(&self.nodes[node].endpoint)),
+            Answer::Refused(refusal) => {
+                Err(Error::from(refusal).at(&self.nodes[link.node].endpoint))
+            }
             _ => Ok(()),
         };
-        self.settlements.remove(number, outcome);
-        if self.settlements.jobs < HOLD_FETCHES_FROM_JOBS
-            && std::mem::take(&mut self.settlements.is_holding_fetches)
-        {
-            return self.advance(now);
-        }
-        self.offer_settlements();
+        self.settlements.end(batch, outcome);
+        if self.settlements.release_fetches() { self.advance(now) } else { self.offer_filling() }
     }
 
+    /// [`Self::advance`] follows the loss of a node.
     pub(super) fn on_settlement_lost(&mut self, number: u64, cause: &Error) {
-        match self.settlements.batches.get_mut(&number) {
-            Some(Batch { content: Content::Ids(..), sent_on, .. }) => *sent_on = None,
+        let Some(batch) = self.settlements.sent.remove(&number) else { return };
+        match batch.content {
+            Content::Ids(..) => self.settlements.sealed.push(batch),
             // Adding it once more could deliver it twice.
-            _ => self.settlements.remove(number, Err(cause.clone())),
+            Content::AddAgain(_) => self.settlements.end(batch, Err(cause.clone())),
         }
-        self.settlements.is_holding_fetches &= self.settlements.jobs >= HOLD_FETCHES_FROM_JOBS;
+        self.settlements.release_fetches();
     }
 
     pub(super) fn answer_flushes(&mut self) {
-        let Settlements { flushes, batches, last_batch, failure, .. } = &mut self.settlements;
+        let Settlements { flushes, unanswered, last_batch, failure, .. } = &mut self.settlements;
         flushes.retain(|&id, (flush, its_failure)| {
             if matches!(flush, Flush::Orphan(conn) if !self.orphans.contains(conn)) {
                 *flush = Flush::Through(*last_batch);
             }
             let is_done =
-                matches!(*flush, Flush::Through(last) if batches.range(..=last).next().is_none());
+                matches!(*flush, Flush::Through(last) if unanswered.range(..=last).next().is_none());
             if is_done {
                 self.timers.set(Timer::Flush(id), None);
                 failure.take_if(|_| its_failure.is_some());
@@ -258,14 +285,16 @@ impl ClientMachine {
 
     pub(super) fn expire_flush(&mut self, id: RequestId) {
         if self.settlements.flushes.remove(&id).is_some() {
-            let error = self.timeout("the acknowledgements got no reply");
+            let error = self.timeout("the acknowledgements got no reply", &Route::Current, None);
             self.output.emit(Event::Flushed(id, Err(error)));
         }
     }
 
     pub(super) fn fail_settlements(&mut self, cause: &Error) {
-        while let Some((&number, _)) = self.settlements.batches.first_key_value() {
-            self.settlements.remove(number, Err(cause.clone()));
+        let Settlements { filling, sealed, sent, .. } = &mut self.settlements;
+        let unsent = sealed.drain(..).chain(filling.drain(..));
+        for batch in Vec::from_iter(std::mem::take(sent).into_values().chain(unsent)) {
+            self.settlements.end(batch, Err(cause.clone()));
         }
         self.answer_flushes();
     }

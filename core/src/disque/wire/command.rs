@@ -203,7 +203,12 @@ impl Command {
 
 /// Appends an ADDJOB to `out` without allocating, and a large owned body without copying it.
 #[inline]
-pub fn encode_add_job(queue: &[u8], body: Body<'_>, options: &AddOptions, out: &mut WriteQueue) {
+pub(in crate::disque) fn encode_add_job(
+    queue: &[u8],
+    body: Body<'_>,
+    options: &AddOptions,
+    out: &mut WriteQueue,
+) {
     let mut count = 3;
     Words(|_: &[u8]| count += 1).add_options(options);
     put_length(out, b'*', count);
@@ -216,7 +221,7 @@ pub fn encode_add_job(queue: &[u8], body: Body<'_>, options: &AddOptions, out: &
 }
 
 /// Appends a command about `ids` to `out` without allocating.
-pub fn encode_ids(verb: IdVerb, ids: &[JobId], out: &mut WriteQueue) {
+pub(in crate::disque) fn encode_ids(verb: IdVerb, ids: &[JobId], out: &mut WriteQueue) {
     put_length(out, b'*', 1 + ids.len());
     put_bulk(out, verb.name().as_bytes());
     ids.iter().for_each(|id| put_bulk(out, id.as_bytes()));

@@ -207,15 +207,17 @@ impl JobsReader {
 
     #[inline]
     fn read_job(&mut self, bytes: &mut BytesMut) -> Result<JobsStep, Stop> {
-        const MAX_FIELDS: usize = 63;
         let mut scanner = Scanner::new(bytes);
         let pairs = match scanner.head()? {
-            Head::Array(fields @ 3..=MAX_FIELDS) if fields % 2 == 1 => (fields - 3) / 2,
+            Head::Array(fields @ (3 | 7)) => (fields - 3) / 2,
             _ => return Stop::malformed("a job is not a list of its queue, id and body"),
         };
         let span =
             |scanner: &Scanner<'_>, len| scanner.position() - 2 - len..scanner.position() - 2;
-        let name = scanner.text(self.max_body_bytes)?;
+        let name = match scanner.head()? {
+            Head::Bulk(len) if len <= self.max_body_bytes => scanner.payload(len)?,
+            _ => return Stop::malformed("a job is of no queue that was asked for"),
+        };
         let queue = span(&scanner, name.len());
         let id = JobId::from_bytes(scanner.text(JobId::MAX_BYTES)?).map_err(Stop::Malformed)?;
         let Head::Bulk(body_bytes) = scanner.head()? else {
@@ -263,10 +265,11 @@ fn read_job_count(bytes: &mut BytesMut) -> Result<usize, Stop> {
 
 #[inline]
 fn read_counters(scanner: &mut Scanner<'_>, pairs: usize) -> Result<Option<Counters>, Stop> {
-    const MAX_NAME_BYTES: usize = 256;
     let mut counters = None;
     for _ in 0..pairs {
-        let (name, Head::Integer(number)) = (scanner.text(MAX_NAME_BYTES)?, scanner.head()?) else {
+        let (name, Head::Integer(number)) =
+            (scanner.text(ADDITIONAL_DELIVERIES.len())?, scanner.head()?)
+        else {
             return Stop::malformed("a counter is not a number");
         };
         set_counter(&mut counters, name, number);

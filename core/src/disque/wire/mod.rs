@@ -24,7 +24,8 @@ mod replies;
 mod resp;
 mod value;
 
-pub use command::{Command, IdVerb, RawCommand, encode_add_job, encode_ids};
+pub use command::{Command, IdVerb, RawCommand};
+pub(super) use command::{encode_add_job, encode_ids};
 pub use error::{ErrorCode, ServerError};
 pub use id::{JobId, NodeId, NodePrefix};
 pub use job::{BadJob, Counters, Job};

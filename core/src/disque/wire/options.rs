@@ -105,7 +105,7 @@ impl AddOptions {
 
     /// These options, with `defaults` where they have none.
     #[must_use]
-    pub fn or(self, defaults: &Self) -> Self {
+    pub(in crate::disque) fn or(self, defaults: &Self) -> Self {
         Self {
             timeout_ms: self.timeout_ms.or(defaults.timeout_ms),
             replicate: self.replicate.or(defaults.replicate),

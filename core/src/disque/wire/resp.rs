@@ -10,7 +10,6 @@ use crate::{Error, ErrorKind, Result};
 
 /// The largest string that a server takes. It closes the connection on a larger one.
 pub const MAX_BULK_BYTES: usize = 512 << 20;
-const MAX_LINE_BYTES: usize = 64 << 10;
 /// Job commands nest four deep.
 pub(crate) const DEFAULT_MAX_NESTING: usize = 16;
 
@@ -35,11 +34,11 @@ impl Stop {
     }
 }
 
-/// The first line of a value.
+/// The start of a value, without the text of a string.
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Head<'a> {
-    Simple(&'a [u8]),
-    Error(&'a [u8]),
+pub(super) enum Head {
+    Simple,
+    Error,
     Integer(i64),
     Bulk(usize),
     Array(usize),
@@ -64,10 +63,10 @@ impl<'a> Scanner<'a> {
     }
 
     #[inline]
-    pub(super) fn head(&mut self) -> Result<Head<'a>, Stop> {
+    pub(super) fn head(&mut self) -> Result<Head, Stop> {
         match self.take(1)?[0] {
-            b'+' => self.line().map(Head::Simple),
-            b'-' => self.line().map(Head::Error),
+            b'+' => Ok(Head::Simple),
+            b'-' => Ok(Head::Error),
             b':' => self.number().map(Head::Integer),
             b'$' => Ok(self.length(MAX_BULK_BYTES)?.map_or(Head::NullBulk, Head::Bulk)),
             b'*' => Ok(self.length(i32::MAX as usize)?.map_or(Head::NullArray, Head::Array)),
@@ -87,7 +86,7 @@ impl<'a> Scanner<'a> {
     #[inline]
     pub(crate) fn text(&mut self, max_bytes: usize) -> Result<&'a [u8], Stop> {
         match self.head()? {
-            Head::Simple(text) => Ok(text),
+            Head::Simple => self.line(max_bytes),
             Head::Bulk(len) if len <= max_bytes => self.payload(len),
             Head::Bulk(_) => Stop::malformed("a name is absurdly long"),
             _ => Stop::malformed("a string is missing"),
@@ -107,22 +106,18 @@ impl<'a> Scanner<'a> {
     }
 
     #[inline]
-    fn line(&mut self) -> Result<&'a [u8], Stop> {
+    fn line(&mut self, max_bytes: usize) -> Result<&'a [u8], Stop> {
         let rest = &self.bytes[self.position..];
-        let Some(len) = rest.iter().take(MAX_LINE_BYTES).position(|&byte| byte == b'\r') else {
-            let is_short = rest.len() < MAX_LINE_BYTES;
-            return if is_short {
-                Err(Stop::Incomplete)
-            } else {
-                Stop::malformed("a line has no end")
-            };
-        };
-        self.payload(len)
+        match rest.iter().take(max_bytes + 1).position(|&byte| byte == b'\r') {
+            Some(len) => self.payload(len),
+            None if rest.len() <= max_bytes => Err(Stop::Incomplete),
+            None => Stop::malformed("a number or name is absurdly long"),
+        }
     }
 
     #[inline]
     fn number(&mut self) -> Result<i64, Stop> {
-        let number = parse_integer(self.line()?);
+        let number = parse_integer(self.line("-9223372036854775808".len())?);
         number.map_or_else(|| Stop::malformed("a number is not one"), Ok)
     }
 
@@ -137,7 +132,7 @@ impl<'a> Scanner<'a> {
 }
 
 #[inline]
-pub(super) fn parse_integer(text: &[u8]) -> Option<i64> {
+fn parse_integer(text: &[u8]) -> Option<i64> {
     let (sign, digits) = text.strip_prefix(b"-").map_or((1, text), |digits| (-1, digits));
     digits.first()?;
     digits.iter().try_fold(0_i64, |number, digit| {
@@ -152,6 +147,8 @@ pub struct Framer {
     max_frame_bytes: usize,
     max_nesting: usize,
     scanned: usize,
+    /// No line that starts at `scanned` ends before this.
+    searched: usize,
     /// The elements that each open array still lacks.
     lacking: Vec<usize>,
 }
@@ -159,7 +156,13 @@ pub struct Framer {
 impl Framer {
     /// A framer that refuses values above `max_frame_bytes`.
     pub fn new(max_frame_bytes: usize) -> Self {
-        Self { max_frame_bytes, max_nesting: DEFAULT_MAX_NESTING, scanned: 0, lacking: Vec::new() }
+        Self {
+            max_frame_bytes,
+            max_nesting: DEFAULT_MAX_NESTING,
+            scanned: 0,
+            searched: 0,
+            lacking: Vec::new(),
+        }
     }
 
     /// Lets arrays nest this deep, in place of 16. Each level takes stack.
@@ -174,6 +177,15 @@ impl Framer {
         let mut scanner = Scanner { bytes, position: self.scanned };
         loop {
             let head = match scanner.head() {
+                Ok(Head::Simple | Head::Error) => {
+                    let from = self.searched.max(scanner.position);
+                    let Some(at) = bytes[from..].iter().position(|&byte| byte == b'\r') else {
+                        self.searched = bytes.len();
+                        return self.check_size(bytes.len()).map(|()| None);
+                    };
+                    // From here on a line is read as a string of that length is.
+                    Head::Bulk(from + at - scanner.position)
+                }
                 Ok(head) => head,
                 Err(stop) => return stop.into_result(),
             };
@@ -190,10 +202,13 @@ impl Framer {
             self.scanned = scanner.position;
             if let Head::Array(len @ 1..) = head {
                 if self.lacking.len() == self.max_nesting {
-                    return Err(Malformed("arrays nest deeper than max_nesting").into());
+                    let why =
+                        format!("a reply nests deeper than max_nesting ({})", self.max_nesting);
+                    return Err(Error::new(ErrorKind::TooLarge, why));
                 }
                 self.lacking.push(len);
             } else if self.end_element() {
+                self.searched = 0;
                 return Ok(Some(Frame(bytes.split_to(std::mem::take(&mut self.scanned)).freeze())));
             }
         }
@@ -213,8 +228,7 @@ impl Framer {
     fn check_size(&self, at_least: usize) -> Result<()> {
         let max = self.max_frame_bytes;
         if at_least > max {
-            let message = format!("a reply of {at_least} bytes exceeds max_frame_bytes ({max})");
-            return Err(Error::new(ErrorKind::TooLarge, message));
+            return Err(Error::too_large(at_least, "max_frame_bytes", max).context("a reply"));
         }
         Ok(())
     }
@@ -232,8 +246,8 @@ impl Frame {
 
     /// The error that this is, if it is one.
     pub fn error(&self) -> Option<ServerError> {
-        match Scanner::new(&self.0).head() {
-            Ok(Head::Error(line)) => Some(ServerError::new(String::from_utf8_lossy(line))),
+        match self.0.starts_with(b"-").then(|| self.value()) {
+            Some(Value::Error(error)) => Some(error),
             _ => None,
         }
     }
@@ -253,8 +267,10 @@ impl Frame {
 
     fn read(&self, scanner: &mut Scanner<'_>) -> Result<Value, Stop> {
         Ok(match scanner.head()? {
-            Head::Simple(text) => Value::Simple(self.0.slice_ref(text)),
-            Head::Error(line) => Value::Error(ServerError::new(String::from_utf8_lossy(line))),
+            Head::Simple => Value::Simple(self.0.slice_ref(scanner.line(self.0.len())?)),
+            Head::Error => {
+                Value::Error(ServerError::new(String::from_utf8_lossy(scanner.line(self.0.len())?)))
+            }
             Head::Integer(number) => Value::Integer(number),
             Head::Bulk(len) => Value::Bulk(self.0.slice_ref(scanner.payload(len)?)),
             Head::Array(len) => {

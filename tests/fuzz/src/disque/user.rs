@@ -121,8 +121,8 @@ fn fetch(dice: &mut Dice<'_>) -> Fetch {
         return Fetch::Once { count: dice.number() as u32, timeout };
     }
     Fetch::Stream(FetchLimits {
-        max_jobs: dice.pick(&[1000, 1, 3]),
-        max_bytes: dice.pick(&[1 << 20, 1, 2_000]),
+        prefetch: dice.pick(&[1000, 1, 3]),
+        max_unread_bytes: dice.pick(&[1 << 20, 1, 2_000]),
         total_jobs: dice.maybe(Dice::number),
     })
 }

@@ -1,5 +1,10 @@
 //! Nodes and networks that fail in exact ways.
 
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+
 use tickmq_core::disque::{Config, ErrorCode};
 use tickmq_core::{ErrorKind, Fate, SendLimits, State, Subject};
 use tickmq_sim::disque::Cluster;
@@ -268,6 +273,71 @@ fn a_resent_job_that_is_then_refused_is_unknown_since_the_first_attempt_may_stan
                 (ErrorCode::of(&error), error.fate()),
                 (Some(ErrorCode::OutOfMemory), Some(Fate::Unknown))
             );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_reply_that_is_too_large_fails_its_own_request_and_no_other_work() {
+    simulate(SEEDS, async |sim| {
+        let (broker, client) = start(&sim, 1, |it| it.max_frame_bytes(1024)).await?;
+        fill(&broker, 0, 5, 1000);
+        let producer = client.producer("out").await?;
+        producer.send("first").await?.await?;
+        let stall = Fault::Stall(broker.connections()[1], Direction::ToClient);
+        broker.inject(stall);
+        let confirm = producer.send("under way").await?;
+
+        let mut peek = client.queue_peek("q", 5);
+        assert!(sim.timeout(millis(0), &mut peek).await.is_none());
+        assert_eq!(client.queue_len("q").await?, 5);
+        assert_eq!(peek.await.unwrap_err().kind(), ErrorKind::TooLarge);
+        broker.heal(stall);
+        Ok(confirm.await?)
+    });
+}
+
+#[test]
+fn commands_that_wait_for_room_are_not_all_woken_by_each_reply() {
+    simulate(0..3, async |sim| {
+        sim.set_network(Network::STEADY);
+        let (_broker, client) = start(&sim, 1, |it| it.max_requests(2)).await?;
+        let polls = Rc::new(Cell::new(0));
+        let tasks = Vec::from_iter((0..300).map(|number| {
+            let (mut length, polls, clock) = (client.queue_len("q"), polls.clone(), sim.clone());
+            let counted = poll_fn(move |cx| {
+                polls.set(polls.get() + 1);
+                Pin::new(&mut length).poll(cx)
+            });
+            // Some give up, and must not take the turn of those behind with them.
+            let patience = if number % 3 == 0 { millis(number / 30) } else { seconds(5) };
+            sim.spawn(async move { clock.timeout(patience, counted).await.is_some() })
+        }));
+        for (number, task) in tasks.into_iter().enumerate() {
+            assert!(task.await || number % 3 == 0);
+        }
+        assert!(polls.get() < 300 * 5, "{} polls", polls.get());
+        Ok(())
+    });
+}
+
+#[test]
+fn single_adds_count_as_unconfirmed_and_producers_tell_of_their_end() {
+    simulate(SEEDS, async |sim| {
+        let (broker, client) = start(&sim, 1, |it| it.recovery(false)).await?;
+        let mut changes = client.state_changes();
+        let _failing = client.producer("failing").await?;
+        client.producer("closed").await?.close().await?;
+        broker.inject(Fault::Freeze(0));
+        let mut adding = client.add_job("q", "x").into_future();
+        assert!(sim.timeout(millis(1), &mut adding).await.is_none());
+        assert_eq!(client.statistics().unconfirmed, 1);
+
+        broker.inject(Fault::Crash(0));
+        for told in ["producer for \"closed\" is closed", "producer for \"failing\" failed"] {
+            let change = changes.next().await.unwrap().to_string();
+            assert!(change.starts_with(told), "{change}");
         }
         Ok(())
     });

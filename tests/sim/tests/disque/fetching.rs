@@ -1,8 +1,9 @@
 //! Fetching ahead, giving up on a fetch, and acknowledging.
 
 use tickmq_core::ErrorKind;
-use tickmq_core::disque::{BadJob, ErrorCode, FetchLimits};
-use tickmq_sim::{Fault, simulate};
+use tickmq_core::disque::{BadJob, ErrorCode};
+use tickmq_sim::model::Direction;
+use tickmq_sim::{Fault, Sim, simulate};
 
 use crate::{SEEDS, fill, millis, seconds, start};
 
@@ -81,8 +82,7 @@ fn a_stalled_consumer_stays_within_its_bytes_when_jobs_suddenly_grow() {
         let (broker, client) = start(&sim, 1, |it| it).await?;
         fill(&broker, 0, 400, 1);
         fill(&broker, 0, 100, 20_000);
-        let limits = FetchLimits { max_bytes: 100_000, ..FetchLimits::default() };
-        let mut consumer = client.consumer("q").limits(limits).await?;
+        let mut consumer = client.consumer("q").max_unread_bytes(100_000).await?;
         for _ in 0..400 {
             consumer.next().await.unwrap()?.ack()?;
         }
@@ -158,5 +158,45 @@ fn a_job_scheduled_days_ahead_comes_then_and_can_still_be_extended() {
         let job = queue.pull(seconds(10)).await?.unwrap();
         assert_eq!((job.value, queue.processing(&job).await?), (7, seconds(300)));
         Ok(())
+    });
+}
+
+#[test]
+fn thousands_of_unread_at_most_once_jobs_go_back_in_work_that_grows_with_their_number() {
+    Sim::new(1).run(async |sim| {
+        const JOBS: usize = 4000;
+        let (broker, client) = start(&sim, 1, |it| it).await?;
+        let producer = client.producer("q").retry(seconds(0)).await?;
+        producer.send_batch(["x"; JOBS]).await.await?;
+        let mut fetch = client.get_job(["q"]).count(JOBS as u32).into_future();
+        assert!(sim.timeout(millis(0), &mut fetch).await.is_none());
+        sim.sleep(seconds(5)).await;
+        assert_eq!(broker.with(|cluster, _| cluster.queued()), 0);
+
+        drop(fetch);
+        client.flush_acks().await?;
+        assert_eq!(broker.with(|cluster, _| cluster.queued()), JOBS);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_low_max_settlements_holds_fetches_back_before_it_fails_an_acknowledgement() {
+    simulate(SEEDS, async |sim| {
+        let (broker, client) = start(&sim, 1, |it| it.max_settlements(64)).await?;
+        fill(&broker, 0, 100, 1);
+        let stall = Fault::Stall(broker.connections()[0], Direction::ToClient);
+        broker.inject(stall);
+        let mut consumer =
+            client.consumer("empty").and_queue("q").prefetch(10).total_jobs(100).await?;
+        let working = sim.spawn(async move {
+            while let Some(job) = consumer.next().await {
+                job?.ack()?;
+            }
+            consumer.close().await
+        });
+        sim.sleep(seconds(5)).await;
+        broker.heal(stall);
+        Ok(working.await?)
     });
 }

@@ -29,8 +29,9 @@ fn a_password_goes_only_to_its_own_node_and_a_refusal_is_not_retried() {
     simulate(SEEDS, async |sim| {
         let broker =
             sim.start(Cluster::new(3).password(0, "zero").password(1, "one").password(2, "two"));
-        let config = Config::new(broker.endpoint(0)).node_with_password(broker.endpoint(0), "zero");
-        let client = sim.connect(config.node_with_password(broker.endpoint(1), "one")).await?;
+        let config =
+            Config::new(broker.endpoint(0)).endpoint_with_password(broker.endpoint(0), "zero");
+        let client = sim.connect(config.endpoint_with_password(broker.endpoint(1), "one")).await?;
         sim.sleep(seconds(30)).await;
         assert_eq!(
             Vec::from_iter(client.nodes().iter().map(|node| node.is_connected)),
@@ -174,6 +175,44 @@ fn without_discovery_or_beyond_max_nodes_no_other_address_is_dialled() {
         ];
         sim.sleep(seconds(10)).await;
         assert_eq!(clients.map(|client| client.statistics().connections), [1, 2]);
+        Ok(())
+    });
+}
+
+#[test]
+fn work_that_is_tied_to_a_lost_node_names_it_and_its_consumer_tells_of_the_repair() {
+    simulate(SEEDS, async |sim| {
+        let (broker, client) = start(&sim, 2, |it| it.strategy(Strategy::NeverSwitch)).await?;
+        let (tied, mut changes) = (client.on_node(&broker.endpoint(1))?, client.state_changes());
+        let mut consumer = tied.consumer("q").await?;
+        broker.inject(Fault::Crash(1));
+        assert!(sim.timeout(seconds(2), consumer.next()).await.is_none());
+        let error = tied.queue_len("q").await.unwrap_err();
+        assert_eq!(
+            (error.kind(), error.endpoint()),
+            (ErrorKind::Timeout, Some(&broker.endpoint(1)))
+        );
+
+        broker.heal(Fault::Crash(1));
+        for told in ["is recovering", "is at work"] {
+            let change = sim.timeout(seconds(5), changes.next()).await.flatten().unwrap();
+            assert!(
+                change.to_string().starts_with(&format!("consumer of \"q\" {told}")),
+                "{change}"
+            );
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_consumer_that_is_tied_to_a_node_which_refuses_the_password_ends_with_that_reason() {
+    simulate(SEEDS, async |sim| {
+        let broker = sim.start(Cluster::new(2).password(1, "unknown"));
+        let client = sim.connect(Config::new(broker.endpoint(0))).await?;
+        let mut consumer = client.on_node(&broker.endpoint(1))?.consumer("q").await?;
+        let error = consumer.next_timeout(seconds(5)).await.unwrap().unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Authentication);
         Ok(())
     });
 }

@@ -93,8 +93,9 @@ async fn work_goes_on_when_the_node_in_use_is_killed(rt: Runtime, broker: Broker
 
 async fn two_addresses_of_one_node_count_as_one(rt: Runtime, broker: Broker) -> Outcome {
     let by_name = |node| Endpoint::new("localhost", broker.endpoint(node).port());
-    let client =
-        rt.connect(Config::new(by_name(0)).node(by_name(1)).node(broker.endpoint(1))).await?;
+    let client = rt
+        .connect(Config::new(by_name(0)).endpoint(by_name(1)).endpoint(broker.endpoint(1)))
+        .await?;
     rt.until(async || {
         client.nodes().len() == 3 && client.nodes().iter().all(|node| node.is_connected)
     })

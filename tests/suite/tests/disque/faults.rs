@@ -14,7 +14,10 @@ scenarios!([model, disque_server]:
     dropping_the_handles_drains_without_blocking,
     a_killed_and_restarted_node_loses_no_confirmed_job,
 );
-scenarios!([model, disque_server] on [tokio_current]: a_frozen_node_is_noticed_and_work_resumes);
+scenarios!([model, disque_server] on [tokio_current]:
+    a_frozen_node_is_noticed_and_work_resumes,
+    a_reply_that_is_too_large_leaves_a_blocked_fetch_its_job,
+);
 
 async fn a_first_connection_that_fails_names_the_cause(rt: Runtime, broker: Broker) -> Outcome {
     let web_server = Proxy::to(broker.endpoint(0).port());
@@ -100,6 +103,24 @@ async fn a_frozen_node_is_noticed_and_work_resumes(rt: Runtime, broker: Broker) 
     broker.set_frozen(0, false);
     assert!(matches!(changes.next().await.unwrap().state, State::Connected(_)));
     let id = client.add_job("q", "x").retry(seconds(1)).await?;
+    assert_eq!(waiting.await?[0].id(), id);
+    Ok(client.close().await?)
+}
+
+async fn a_reply_that_is_too_large_leaves_a_blocked_fetch_its_job(
+    rt: Runtime,
+    broker: Broker,
+) -> Outcome {
+    let client =
+        rt.connect(broker.config().max_frame_bytes(1024).fetch_interval(seconds(60))).await?;
+    client.producer("large").await?.send_batch([&[0; 1000]; 3]).await.await?;
+    let waiting = rt.spawn(client.get_job(["q"]).into_future());
+    rt.until(async || client.queue_stat("q").await.unwrap().is_some_and(|it| it.blocked == 1))
+        .await;
+
+    assert_eq!(client.queue_peek("large", 3).await.unwrap_err().kind(), ErrorKind::TooLarge);
+    assert!(client.statistics().connections >= 2, "those for adding and fetching are kept");
+    let id = client.add_job("q", "x").await?;
     assert_eq!(waiting.await?[0].id(), id);
     Ok(client.close().await?)
 }

@@ -7,6 +7,7 @@ mod examples;
 mod faults;
 mod memory;
 mod queues;
+mod security;
 
 use std::time::Duration;
 

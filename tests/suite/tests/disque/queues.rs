@@ -46,7 +46,6 @@ async fn typed_jobs_are_pushed_pulled_and_settled(rt: Runtime, broker: Broker) -
     assert_eq!(jobs.next().await.unwrap()?.value, mail);
     queue.failed(bad).await?;
     jobs.close().await?;
-    assert!(jobs.next().await.is_none());
     assert_eq!(raw.pull(seconds(5)).await?.unwrap().value, b"not json");
     Ok(client.close().await?)
 }
