@@ -184,6 +184,11 @@ impl<T: Copy> Connection<T> {
         &mut self.commands
     }
 
+    /// The size of the commands that [`Connection::transmit`] has yet to give.
+    pub fn unsent_bytes(&self) -> usize {
+        self.commands.len()
+    }
+
     /// Whether [`Connection::transmit`] has anything to give.
     pub fn wants_transmit(&self) -> bool {
         !self.handshake.is_empty() || (self.is_open() && !self.commands.is_empty())

@@ -282,3 +282,12 @@ fn losing_a_discovered_nsqd_after_the_last_producer_closed_is_no_interruption() 
     });
     assert_eq!(changes, ["connection is at work with a:1", "producer for \"t\" is closed"]);
 }
+
+#[test]
+fn an_nsqlookupd_that_answers_is_a_first_contact_even_if_an_early_producer_finds_no_nsqd() {
+    let mut script = Script::start(url("nsqlookupd://x"));
+    let (_, lookup) = (open(&mut script, "t"), script.accept());
+    script.say_bytes(lookup, &encoded(|out| encode_answer(Some(&[]), out)));
+    assert_eq!(script.replies(), [Ok(()), Err(ErrorKind::Unavailable)]);
+    assert!(!script.machine.is_finished());
+}

@@ -9,7 +9,7 @@ use super::nodes::NodeKey;
 use super::{ClientMachine, Route, Timer};
 use crate::buffer::WriteQueue;
 use crate::disque::wire::Command;
-use crate::disque::{Answer, Connection, ConnectionEvent};
+use crate::disque::{Answer, Config, Connection, ConnectionEvent};
 use crate::machine::{Action, ConnId, Layer, ProducerId, RequestId};
 use crate::time::Time;
 use crate::{Error, ErrorKind, State, Subject};
@@ -25,6 +25,14 @@ pub(super) struct Link {
     pub(super) is_connected: bool,
     /// How many batches of acknowledgements it has yet to answer.
     pub(super) settlements: usize,
+}
+
+impl Link {
+    /// Requests that time out make room for more while their bytes still wait here, so this needs
+    /// a bound of its own.
+    pub(super) fn is_backed_up(&self, config: &Config) -> bool {
+        self.connection.unsent_bytes() >= config.max_request_bytes
+    }
 }
 
 /// What a connection is for. All but the first are the node's *lanes*.
@@ -147,8 +155,12 @@ impl ClientMachine {
             _ => {}
         }
         if let Some(link) = self.links.get_mut(&conn) {
+            let was_backed_up = link.is_backed_up(&self.config);
             link.connection.transmit(now, out);
             self.tend_link(conn);
+            if was_backed_up {
+                self.send_waiting_requests(now);
+            }
         }
     }
 

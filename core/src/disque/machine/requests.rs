@@ -115,6 +115,7 @@ impl ClientMachine {
             (_, Some(node)) => self.nodes[node].ready_control(),
         };
         let link = conn.and_then(|conn| Some((conn, self.links.get_mut(&conn)?)));
+        let link = link.filter(|(_, link)| !link.is_backed_up(&self.config));
         let (Some((conn, link)), Some(request)) = (link, self.requests.open.get_mut(&id)) else {
             self.requests.waiting.insert(id);
             return;

@@ -24,13 +24,13 @@ pub(super) struct Publisher {
     outboxes: BTreeMap<ProducerId, Outbox>,
     /// The producers to write at the next transmit.
     listed: Vec<ProducerId>,
-    /// The requests that wait for the end of this round of attempts. `None` is the first contact.
-    waiting: Vec<Option<RequestId>>,
+    /// The requests that wait for the end of this round of attempts.
+    waiting: Vec<RequestId>,
     /// Why nothing can be sent now, once that has been announced.
     obstacle: Option<Error>,
     overdue: u32,
     batch_bytes: usize,
-    /// Whether the client's first contact, with nsqd or nsqlookupd, has succeeded.
+    /// Whether the client's first contact, with nsqd or nsqlookupd, is over.
     has_started: bool,
 }
 
@@ -52,7 +52,7 @@ impl Publisher {
             uplink,
             outboxes: BTreeMap::new(),
             listed: Vec::new(),
-            waiting: vec![None],
+            waiting: Vec::new(),
             obstacle: None,
             overdue: 0,
             batch_bytes: BATCH_BYTES.min(cx.config.sizes.max_body_bytes.saturating_sub(4)),
@@ -71,11 +71,11 @@ impl Publisher {
         self.outboxes.insert(id, Outbox::new(id, topic, limits));
         if self.uplink.is_idle() {
             self.uplink.start_round(cx, now);
-            self.waiting.push(Some(request));
-        } else if self.waiting.is_empty() {
+            self.waiting.push(request);
+        } else if self.has_started && self.waiting.is_empty() {
             cx.reply(request, Ok(()));
         } else {
-            self.waiting.push(Some(request));
+            self.waiting.push(request);
         }
         (id, request)
     }
@@ -162,8 +162,9 @@ impl Publisher {
     }
 
     pub(super) fn on_ready(&mut self, cx: &mut Context, now: Time, conn: ConnId) {
-        let is_news = self.obstacle.take().is_some() || !self.waiting.is_empty();
-        (self.has_started, self.overdue) = (true, 0);
+        let is_news =
+            self.obstacle.take().is_some() || !self.waiting.is_empty() || !self.has_started;
+        self.overdue = 0;
         self.uplink.on_ready(now, conn);
         self.answer_waiting(cx, Ok(()));
         if is_news {
@@ -206,7 +207,9 @@ impl Publisher {
         now: Time,
         listed: Result<Vec<Endpoint>>,
     ) -> Result<()> {
-        self.has_started |= listed.is_ok();
+        if listed.is_ok() {
+            self.end_first_contact(cx, Ok(()));
+        }
         if self.outboxes.is_empty() && self.has_started {
             self.answer_waiting(cx, Ok(()));
             self.uplink.stop(cx);
@@ -309,11 +312,13 @@ impl Publisher {
     }
 
     fn answer_waiting(&mut self, cx: &mut Context, result: Result<()>) {
-        for request in self.waiting.drain(..) {
-            match request {
-                Some(request) => cx.reply(request, result.clone()),
-                None => cx.output.emit(Event::Connected(result.clone())),
-            }
+        self.end_first_contact(cx, result.clone());
+        self.waiting.drain(..).for_each(|request| cx.reply(request, result.clone()));
+    }
+
+    fn end_first_contact(&mut self, cx: &mut Context, result: Result<()>) {
+        if !std::mem::replace(&mut self.has_started, true) {
+            cx.output.emit(Event::Connected(result));
         }
     }
 

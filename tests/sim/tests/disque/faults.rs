@@ -342,3 +342,30 @@ fn single_adds_count_as_unconfirmed_and_producers_tell_of_their_end() {
         Ok(())
     });
 }
+
+#[test]
+fn adds_that_time_out_do_not_pile_up_behind_one_that_may_wait_for_a_day() {
+    simulate(0..3, async |sim| {
+        sim.set_network(Network { buffer_bytes: 4096, ..Network::STEADY });
+        let (broker, client) = start(&sim, 1, |it| it.max_request_bytes(50_000)).await?;
+        client.add_job("q", "first").await?;
+        let adds = *broker.connections().last().unwrap();
+        broker.with(|_, host| host.set_paused(adds, true));
+        let patient = sim.spawn(client.add_job("q", "x").timeout(seconds(0)).into_future());
+        sim.sleep(seconds(1)).await;
+        let mut fates = Vec::new();
+        for _ in 0..10 {
+            fates.extend(client.add_job("q", &[0; 30_000]).await.unwrap_err().fate());
+        }
+        assert_eq!(fates[5..], [Fate::NotSent; 5]);
+
+        let held_back = sim.spawn(client.add_job("q", "last").into_future());
+        sim.sleep(seconds(1)).await;
+        broker.with(|_, host| host.set_paused(adds, false));
+        patient.await?;
+        held_back.await?;
+        let sent = fates.iter().filter(|&&fate| fate == Fate::Unknown).count();
+        assert_eq!(broker.with(|cluster, _| cluster.added().len()), sent + 3);
+        Ok(())
+    });
+}
