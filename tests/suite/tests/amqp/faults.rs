@@ -63,6 +63,8 @@ async fn a_frozen_broker_is_noticed_and_work_resumes(rt: Runtime, broker: Broker
     let mut changes = client.state_changes();
 
     broker.set_frozen(true);
+    // On a busy machine a process runs on for a moment after it is told to stop.
+    rt.sleep(QUIET).await;
     let (confirm, asked) =
         (producer.send("patient").await?, rt.spawn(client.inspect_queue(&queue)));
     let is_noticed = |_: &_, is: &State| matches!(is, State::Recovering(_));
