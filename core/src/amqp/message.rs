@@ -190,7 +190,7 @@ impl Framing {
         head: &mut Vec<u8>,
     ) -> Result<()> {
         let Message { body, routing_key, properties } = message;
-        check_size("the body", body.len(), self.max_body_bytes)?;
+        check_size("the body", body.len(), "max_message_bytes", self.max_body_bytes)?;
         check_properties(properties)?;
         if self.persistent {
             properties.delivery_mode.get_or_insert(PERSISTENT);
@@ -207,7 +207,12 @@ impl Framing {
         .encode(self.channel, head)?;
         let method_bytes = head.len();
         properties.encode(self.channel, body.len(), head)?;
-        check_size("the frame of headers and properties", head.len() - method_bytes, self.frame_max)
+        check_size(
+            "the frame of headers and properties",
+            head.len() - method_bytes,
+            "frame_max",
+            self.frame_max,
+        )
     }
 
     /// Appends the message whose `head` was just encoded, taking its body.
@@ -219,11 +224,11 @@ impl Framing {
 }
 
 #[inline]
-pub(super) fn check_size(what: &str, bytes: usize, limit: u32) -> Result<()> {
+pub(super) fn check_size(what: &str, bytes: usize, setting: &str, limit: u32) -> Result<()> {
     if bytes <= limit as usize {
         return Ok(());
     }
-    Err(Error::new(ErrorKind::TooLarge, format!("{what} has {bytes} bytes; the limit is {limit}")))
+    Err(Error::too_large(bytes, setting, limit as usize).context(what))
 }
 
 /// Refuses what would cost the channel, and with it the confirms of other messages.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Builder;
 use super::router::{Asked, Router};
 use crate::amqp::{ClientMachine, Message, ProducerOptions};
-use crate::handle::{self, Outgoing, Sender};
+use crate::handle::{self, Outgoing, Sender, sender_methods};
 use crate::machine::ProducerId;
 use crate::window::Ticket;
 use crate::{Operation, Result, SendLimits};
@@ -31,42 +31,7 @@ pub struct Producer {
 }
 
 impl Producer {
-    /// Takes a message, waiting only for room among the unconfirmed ones. The [`Confirm`](crate::Confirm) gives
-    /// its outcome; drop it to leave a failure to [`flush`](Self::flush).
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped before it is ready, the message is not sent.
-    #[inline]
-    pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
-        Sending::new(&self.sender, message.into())
-    }
-
-    /// Sends many messages, in order. One that is refused fails alone, in its confirm.
-    ///
-    /// # Cancel safety
-    ///
-    /// If the future is dropped, the messages taken so far are sent and the others are not.
-    pub fn send_batch<'m>(
-        &self,
-        messages: impl IntoIterator<Item: Into<Message<'m>>>,
-    ) -> SendBatch<'_, 'm> {
-        SendBatch::new(&self.sender, messages)
-    }
-
-    /// Waits for the outcome of every send so far. It fails if any has failed unseen. Cancel-safe.
-    pub fn flush(&self) -> Operation<()> {
-        self.sender.flush()
-    }
-
-    /// Takes no more messages, from any clone, and then flushes.
-    ///
-    /// # Cancel safety
-    ///
-    /// Once polled, the close goes on.
-    pub fn close(&self) -> Operation<()> {
-        self.sender.close()
-    }
+    sender_methods!();
 }
 
 /// The future of [`Producer::send`].

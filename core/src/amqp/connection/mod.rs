@@ -281,7 +281,12 @@ impl Connection {
         let frame = &mut self.scratch.0;
         frame.clear();
         method.encode(channel, frame)?;
-        check_size("the request with its arguments", frame.len(), self.tuning.frame_max)?;
+        check_size(
+            "the request with its arguments",
+            frame.len(),
+            "frame_max",
+            self.tuning.frame_max,
+        )?;
         self.out.put_slice(frame);
         Ok(())
     }

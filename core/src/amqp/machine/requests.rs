@@ -171,11 +171,7 @@ impl ClientMachine {
 
     /// A timeout that tells what is wrong with the connection, if anything is known to be.
     pub(super) fn timeout_error(&mut self, side: Side, what: &str) -> Error {
-        let error = match &self.link(side).trouble {
-            Some(trouble) => trouble.clone().with_kind(ErrorKind::Timeout).context(what),
-            None => Error::new(ErrorKind::Timeout, what),
-        };
-        error.at(&self.endpoint(side))
+        Error::timeout(what.to_owned(), self.link(side).trouble.as_ref()).at(&self.endpoint(side))
     }
 
     fn give_up(&mut self, now: Time, request: RequestId, error: Error) {

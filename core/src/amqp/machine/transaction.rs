@@ -110,11 +110,7 @@ impl ClientMachine {
         framing.encode_head(target, &mut message, &mut head).map_err(|e| e.about(target.name()))?;
         let messages = &mut transaction.next.messages;
         let bytes = messages.len() + message.body.len();
-        check_size(
-            "the transaction, which max_message_bytes bounds,",
-            bytes,
-            framing.max_body_bytes,
-        )?;
+        check_size("the transaction", bytes, "max_message_bytes", framing.max_body_bytes)?;
         framing.write(&head, &mut message, messages);
         self.head = head;
         Ok(())

@@ -208,7 +208,11 @@ async fn a_delivery_over_the_limit_ends_its_consumer_and_is_kept(
     fails(consumer.next().await.unwrap(), TooLarge, "max_message_bytes");
     until_it_holds(rt, &client, &queue, 1).await;
     fails(client.get(&queue).await, TooLarge, "max_message_bytes");
-    fails(client.producer(&queue).await?.send("eleven bytes").await, TooLarge, "limit is 10");
+    fails(
+        client.producer(&queue).await?.send("eleven bytes").await,
+        TooLarge,
+        "max_message_bytes (10)",
+    );
     Ok(client.close().await?)
 }
 
