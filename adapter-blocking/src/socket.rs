@@ -31,12 +31,16 @@ pub(crate) struct MioSocket {
 pub(crate) struct Readiness {
     readable: AtomicBool,
     writable: AtomicBool,
+    /// The stream has ended or failed, and no further event will say so.
+    has_ended: AtomicBool,
 }
 
 impl Readiness {
     pub(crate) fn note(&self, event: &Event) {
         let failed = event.is_error();
-        self.readable.fetch_or(failed || event.is_readable() || event.is_read_closed(), Relaxed);
+        let has_ended = failed || event.is_read_closed();
+        self.has_ended.fetch_or(has_ended, Relaxed);
+        self.readable.fetch_or(has_ended || event.is_readable(), Relaxed);
         self.writable.fetch_or(failed || event.is_writable() || event.is_write_closed(), Relaxed);
     }
 }
@@ -74,11 +78,18 @@ impl MioSocket {
 
 impl Socket for MioSocket {
     fn poll_read(&mut self, _: &mut Context<'_>, buffer: &mut BytesMut) -> Poll<io::Result<usize>> {
-        let readable = &self.readiness.readable;
+        let Readiness { readable, has_ended, .. } = &*self.readiness;
         if !readable.load(Relaxed) {
             return Poll::Pending;
         }
-        self.reads.read_into(buffer, |space| when_ready(readable, || self.stream.read(space)))
+        let read = |space: &mut [u8]| when_ready(readable, || self.stream.read(space));
+        let result = self.reads.read_into(buffer, read);
+        // epoll and kqueue report every later arrival. mio's other back ends need a `WouldBlock`.
+        let reports_arrivals = cfg!(any(target_os = "linux", target_os = "macos"));
+        if reports_arrivals && self.reads.take_drained() && !has_ended.load(Relaxed) {
+            readable.store(false, Relaxed);
+        }
+        result
     }
 
     fn poll_write(

@@ -6,14 +6,15 @@
 #![forbid(unsafe_code)]
 
 use std::io::{self, IoSlice};
+use std::net::TcpStream;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Instant;
+use std::task::{Context, Poll, ready};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
-use smol::Timer;
+use smol::{Async, Timer};
 use smol::io::{AsyncRead, AsyncWrite};
-use smol::net::TcpStream;
 use tickmq_core::bytes::BytesMut;
 use tickmq_core::driver::{Clock, Connect, Dialing, Io, Socket, Task, ZeroedReads};
 use tickmq_core::time::Time;
@@ -30,7 +31,13 @@ pub fn connect_with<C: Connect>(
     spawn: impl FnOnce(Task) + Send + 'static,
 ) -> Operation<C::Client> {
     Operation::new(async move {
-        let io = SmolIo { origin: Instant::now(), timer: Timer::never(), deadline: None };
+        let io = SmolIo {
+            origin: Instant::now(),
+            timer: Timer::never(),
+            deadline: None,
+            caller: thread::current().id(),
+            pause: Timer::never(),
+        };
         let (driver, connected) = config.launch(io, fastrand::u64(..))?;
         spawn(driver);
         connected.await
@@ -53,6 +60,9 @@ struct SmolIo {
     timer: Timer,
     /// What `timer` is set to, until it fires.
     deadline: Option<Time>,
+    /// The thread that connected.
+    caller: ThreadId,
+    pause: Timer,
 }
 
 impl Io for SmolIo {
@@ -66,9 +76,9 @@ impl Io for SmolIo {
     fn dial(&mut self, endpoint: &Endpoint) -> Dialing<SmolSocket> {
         let endpoint = endpoint.clone();
         Box::pin(async move {
-            let stream = TcpStream::connect((endpoint.host(), endpoint.port())).await?;
+            let stream = smol::net::TcpStream::connect((endpoint.host(), endpoint.port())).await?;
             stream.set_nodelay(true)?;
-            Ok(SmolSocket { stream, reads: ZeroedReads::default() })
+            Ok(SmolSocket { stream: stream.into(), reads: ZeroedReads::default() })
         })
     }
 
@@ -78,10 +88,22 @@ impl Io for SmolIo {
         }
         Pin::new(&mut self.timer).poll(cx).map(|_| self.deadline = None)
     }
+
+    // An executor runs a woken task 200 times before the future that was passed to its `run`. When
+    // that future is the caller's, the driver lets it go first by waiting for the reactor.
+    fn yield_now(&mut self, cx: &mut Context<'_>) {
+        if thread::current().id() == self.caller {
+            self.pause.set_after(Duration::from_micros(2));
+            if Pin::new(&mut self.pause).poll(cx).is_pending() {
+                return;
+            }
+        }
+        cx.waker().wake_by_ref();
+    }
 }
 
 struct SmolSocket {
-    stream: TcpStream,
+    stream: Arc<Async<TcpStream>>,
     reads: ZeroedReads,
 }
 
@@ -91,7 +113,14 @@ impl Socket for SmolSocket {
         cx: &mut Context<'_>,
         buffer: &mut BytesMut,
     ) -> Poll<io::Result<usize>> {
-        self.reads.read_into(buffer, |space| Pin::new(&mut self.stream).poll_read(cx, space))
+        if self.reads.take_drained() {
+            // This saves a read that would find nothing. The reactor also reports bytes that are
+            // there already, so its older reports can go unheeded.
+            loop {
+                ready!(self.stream.poll_readable(cx))?;
+            }
+        }
+        self.reads.read_into(buffer, |space| Pin::new(&mut &*self.stream).poll_read(cx, space))
     }
 
     fn poll_write(
@@ -99,6 +128,6 @@ impl Socket for SmolSocket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
+        Pin::new(&mut &*self.stream).poll_write_vectored(cx, slices)
     }
 }

@@ -59,6 +59,7 @@ pub trait Socket: Send + Unpin + 'static {
 #[derive(Debug, Default)]
 pub struct ZeroedReads {
     recent_bytes: usize,
+    is_drained: bool,
 }
 
 impl ZeroedReads {
@@ -73,8 +74,14 @@ impl ZeroedReads {
         buffer.resize(buffer.capacity().min(start + offered), 0);
         let result = read(&mut buffer[start..]);
         let count = if let Poll::Ready(Ok(count)) = result { count } else { 0 };
+        self.is_drained = count > 0 && start + count < buffer.len();
         buffer.truncate(start + count);
         self.recent_bytes = count.max(self.recent_bytes / 2);
         result
+    }
+
+    /// Says, once, that the last read left space unused, so that the socket was empty then.
+    pub fn take_drained(&mut self) -> bool {
+        std::mem::take(&mut self.is_drained)
     }
 }

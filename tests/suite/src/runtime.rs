@@ -1,4 +1,4 @@
-//! The five ways to run a client, behind one face.
+//! The ways to run a client, behind one face.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
@@ -19,6 +19,8 @@ pub enum Runtime {
     TokioMulti,
     /// smol's global executor.
     Smol,
+    /// A smol executor on the calling thread.
+    SmolLocal,
     /// async-std.
     AsyncStd,
     /// Plain threads and `tickmq-blocking`.
@@ -28,10 +30,19 @@ pub enum Runtime {
 /// The result of a spawned task, or its panic. Dropping it lets the task run on.
 pub type Task<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
+thread_local!(static LOCAL: smol::LocalExecutor<'static> = const { smol::LocalExecutor::new() });
+
 impl Runtime {
     /// Every runtime.
-    pub const ALL: [Self; 5] =
-        [Self::TokioCurrent, Self::TokioMulti, Self::Smol, Self::AsyncStd, Self::Blocking];
+    pub const ALL: [Self; 6] = {
+        use Runtime::*;
+        [TokioCurrent, TokioMulti, Smol, SmolLocal, AsyncStd, Blocking]
+    };
+
+    /// Whether a client runs on the thread that calls [`block_on`](Self::block_on).
+    pub fn is_one_thread(self) -> bool {
+        matches!(self, Self::TokioCurrent | Self::SmolLocal)
+    }
 
     /// Runs `future` to its end on this thread.
     pub fn block_on<T>(self, future: impl Future<Output = T>) -> T {
@@ -43,6 +54,7 @@ impl Runtime {
                 tokio(Builder::new_multi_thread().worker_threads(2)).block_on(future)
             }
             Self::Smol => smol::block_on(future),
+            Self::SmolLocal => LOCAL.with(|executor| smol::block_on(executor.run(future))),
             Self::AsyncStd => async_std::task::block_on(future),
             Self::Blocking => future.wait(),
         }
@@ -53,6 +65,7 @@ impl Runtime {
         match self {
             Self::TokioCurrent | Self::TokioMulti => tickmq_tokio::connect(config),
             Self::Smol => tickmq_smol::connect(config),
+            Self::SmolLocal => tickmq_smol::connect_with(config, move |task| self.detach(task)),
             Self::AsyncStd => tickmq_smol::async_std::connect(config),
             Self::Blocking => tickmq_blocking::connect(config),
         }
@@ -82,7 +95,7 @@ impl Runtime {
     pub async fn sleep(self, duration: Duration) {
         match self {
             Self::TokioCurrent | Self::TokioMulti => tokio::time::sleep(duration).await,
-            Self::Smol | Self::AsyncStd | Self::Blocking => _ = smol::Timer::after(duration).await,
+            _ => _ = smol::Timer::after(duration).await,
         }
     }
 
@@ -106,6 +119,7 @@ impl Runtime {
         match self {
             Self::TokioCurrent | Self::TokioMulti => drop(tokio::spawn(task)),
             Self::Smol => smol::spawn(task).detach(),
+            Self::SmolLocal => LOCAL.with(|executor| executor.spawn(task).detach()),
             Self::AsyncStd => drop(async_std::task::spawn(task)),
             Self::Blocking => drop(thread::spawn(move || task.wait())),
         }

@@ -18,6 +18,7 @@ pub fn tickmq_on(runtime: Runtime) -> &'static str {
         Runtime::TokioCurrent => TICKMQ,
         Runtime::TokioMulti => "tickmq, tokio multi-thread",
         Runtime::Smol => "tickmq, smol",
+        Runtime::SmolLocal => "tickmq, smol on one thread",
         Runtime::AsyncStd => "tickmq, async-std",
         Runtime::Blocking => "tickmq, blocking",
     }
