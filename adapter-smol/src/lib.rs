@@ -13,8 +13,8 @@ use std::task::{Context, Poll, ready};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
-use smol::{Async, Timer};
 use smol::io::{AsyncRead, AsyncWrite};
+use smol::{Async, Timer};
 use tickmq_core::bytes::BytesMut;
 use tickmq_core::driver::{Clock, Connect, Dialing, Io, Socket, Task, ZeroedReads};
 use tickmq_core::time::Time;

@@ -160,7 +160,7 @@ impl<R: Router, I: Io> Driver<R, I> {
             }
             (has_transmitted, open.wants_transmit) = (true, false);
             let out = open.link.for_transmit();
-            self.shared.drive(&mut self.actions, |core| core.machine.transmit(now, conn, out));
+            self.shared.drive(&mut self.actions, |core| core.transmit(now, conn, out));
             self.act(cx);
         }
         Ok(())

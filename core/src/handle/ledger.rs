@@ -1,10 +1,11 @@
 //! One producer's record of which sends have their outcome.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 
+use super::backlog::Backlog;
 use super::confirm::Block;
-use super::{Budget, Confirm, Waiters, Wakes, lock};
+use super::{Budget, Confirm, Line, Waiters, Wakes, lock};
 use crate::window::{Settled, Ticket};
 use crate::{Error, Result};
 
@@ -20,9 +21,12 @@ pub(super) struct Ledger {
     unreported: Arc<Mutex<Failures>>,
     /// The latest failure that a flush reported, with the number of such reports.
     report: Option<(Error, u64)>,
-    /// Sends that wait for room, and flushes.
-    pub(super) waiters: Waiters,
+    /// Sends that wait for room.
+    pub(super) senders: Line,
+    /// By the ticket after the last send that each waits for.
+    pub(super) flushes: BTreeMap<Ticket, Waiters>,
     pub(super) budget: Budget,
+    pub(super) backlog: Backlog,
     pub(super) is_dropped: bool,
 }
 
@@ -59,7 +63,14 @@ impl Ledger {
             self.spare = self.blocks.pop_front();
             self.first_ticket += SLOTS;
         }
-        self.waiters.notify(wakes);
+        let settled_end = self.settled_end();
+        while let Some(flushes) = self.flushes.first_entry().filter(|it| *it.key() <= settled_end) {
+            flushes.remove().notify(wakes);
+        }
+        self.senders.call((tickets.end.0 - tickets.start.0) as usize, wakes);
+        if settled_end == self.next_ticket() {
+            self.backlog.stop_pacing();
+        }
     }
 
     pub(super) fn next_ticket(&self) -> Ticket {
@@ -67,8 +78,7 @@ impl Ledger {
     }
 
     pub(super) fn is_settled_below(&self, end: Ticket) -> bool {
-        let prefix = self.blocks.front().map_or(0, |block| block.settled_prefix());
-        self.first_ticket + prefix as u64 >= end.0
+        self.settled_end() >= end
     }
 
     /// Whether no handle and no open send is left.
@@ -94,6 +104,12 @@ impl Ledger {
         }
         let latest = self.report.as_ref().filter(|&&(_, count)| count > earlier_reports);
         latest.map_or(Ok(()), |(error, _)| Err(error.clone()))
+    }
+
+    /// The oldest send without an outcome, or the next.
+    fn settled_end(&self) -> Ticket {
+        let prefix = self.blocks.front().map_or(0, |block| block.settled_prefix());
+        Ticket(self.first_ticket + prefix as u64)
     }
 
     #[cold]

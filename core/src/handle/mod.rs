@@ -3,11 +3,13 @@
 //!
 //! Applications meet only the futures. The rest is public for protocols built outside this crate.
 
+mod backlog;
 mod confirm;
 mod ledger;
 mod operation;
 mod receive;
 mod reply;
+mod room;
 mod sender;
 mod sending;
 mod session;
@@ -20,14 +22,14 @@ pub use confirm::{Confirm, Confirms};
 pub use operation::Operation;
 pub use receive::{Budget, Next, NextMany, NextTimeout};
 pub use reply::{Replies, Reply};
-pub use sender::{RoomWait, Sender};
+pub use sender::Sender;
 pub use sending::{Outgoing, SendBatch, Sending};
 pub use session::Handle;
 pub use shared::{Core, Router};
 pub(crate) use shared::{Shared, Traffic};
 pub use sleep::Sleep;
 pub use state_changes::StateChanges;
-pub use wakes::{Waiters, Wakes};
+pub use wakes::{Line, Place, Waiters, Wakes};
 
 #[allow(unused_imports, reason = "a build may have no protocol")]
 pub(crate) use {receive::receiver_methods, sending::sender_methods};

@@ -1,9 +1,10 @@
-//! The futures of `send` and `send_batch`, for messages that need nothing but the machine.
+//! The futures of `send` and `send_batch`, the same for every protocol.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::{Confirm, Confirms, RoomWait, Router, Sender};
+use super::room::RoomWait;
+use super::{Confirm, Confirms, Router, Sender};
 use crate::Result;
 use crate::machine::ProducerId;
 use crate::window::Ticket;
@@ -29,15 +30,15 @@ pub trait Outgoing: Unpin {
 #[must_use = "nothing is sent unless this is awaited"]
 pub struct Sending<'a, M: Outgoing> {
     sender: &'a Sender<M::Router>,
-    message: M,
-    wait: RoomWait,
+    pub(crate) message: M,
+    wait: RoomWait<M::Router>,
 }
 
 impl<'a, M: Outgoing> Sending<'a, M> {
     /// Sends `message` when awaited.
     #[inline]
     pub fn new(sender: &'a Sender<M::Router>, message: M) -> Self {
-        Self { sender, wait: RoomWait::for_bytes(message.body_len()), message }
+        Self { sender, message, wait: RoomWait::NEW }
     }
 }
 
@@ -47,7 +48,9 @@ impl<M: Outgoing> Future for Sending<'_, M> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
         let Self { sender, message, wait } = &mut *self;
-        sender.poll_send(cx, wait, |machine| message.publish(machine, sender.id()))
+        wait.poll(cx, sender, message.body_len(), |machine, ledger| {
+            Ok(message.publish(machine, sender.id())?.map(|ticket| ledger.issue(ticket)))
+        })
     }
 }
 
@@ -58,14 +61,38 @@ pub struct SendBatch<'a, M: Outgoing> {
     sender: &'a Sender<M::Router>,
     messages: Vec<M>,
     confirms: Vec<Confirm>,
-    wait: RoomWait,
+    wait: RoomWait<M::Router>,
 }
 
 impl<'a, M: Outgoing> SendBatch<'a, M> {
     /// Sends `messages` when awaited.
     pub fn new(sender: &'a Sender<M::Router>, messages: impl IntoIterator<Item: Into<M>>) -> Self {
-        let messages = messages.into_iter().map(Into::into).collect();
-        Self { sender, messages, confirms: Vec::new(), wait: RoomWait::default() }
+        let messages: Vec<M> = messages.into_iter().map(Into::into).collect();
+        Self { sender, confirms: Vec::with_capacity(messages.len()), messages, wait: RoomWait::NEW }
+    }
+
+    /// Sends the next few messages under one lock. One that is refused fails alone, in its confirm.
+    fn poll_some(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        // These keep the driver from waiting long for the lock.
+        const SENDS_PER_LOCK: usize = 256;
+        const BYTES_PER_LOCK: usize = 256 << 10;
+
+        let Self { sender, messages, confirms, wait } = self;
+        let (sent, mut count, mut bytes) = (confirms.len(), 0, 0);
+        while sent + count < messages.len() && count < SENDS_PER_LOCK && bytes < BYTES_PER_LOCK {
+            bytes += messages[sent + count].body_len();
+            count += 1;
+        }
+        wait.poll(cx, sender, bytes, |machine, ledger| {
+            for message in &mut messages[sent..sent + count] {
+                confirms.push(match message.publish(machine, sender.id()) {
+                    Ok(Some(ticket)) => ledger.issue(ticket),
+                    Ok(None) => break,
+                    Err(error) => ledger.refuse(sender.not_sent(error)),
+                });
+            }
+            Ok((confirms.len() > sent).then_some(()))
+        })
     }
 }
 
@@ -73,11 +100,16 @@ impl<M: Outgoing> Future for SendBatch<'_, M> {
     type Output = Confirms;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Confirms> {
-        let Self { sender, messages, confirms, wait } = &mut *self;
-        ready!(sender.poll_send_batch(cx, wait, confirms, messages.len(), |machine, at| {
-            messages[at].publish(machine, sender.id())
-        }));
-        Poll::Ready(std::mem::take(confirms).into())
+        while self.confirms.len() < self.messages.len() {
+            let step = ready!(self.poll_some(cx));
+            let Self { sender, messages, confirms, wait } = &mut *self;
+            *wait = RoomWait::NEW;
+            if let Err(error) = step {
+                let refuse = || sender.with_ledger(|ledger| ledger.refuse(error.clone()));
+                confirms.resize_with(messages.len(), refuse);
+            }
+        }
+        Poll::Ready(std::mem::take(&mut self.confirms).into())
     }
 }
 

@@ -11,8 +11,9 @@ use super::ledger::{Ledger, Orphans};
 use super::sleep::Alarms;
 use super::state_changes::StateLog;
 use super::{Waiters, Wakes, lock};
+use crate::buffer::WriteQueue;
 use crate::driver::Clock;
-use crate::machine::{Action, Input, Machine, ProducerId};
+use crate::machine::{Action, ConnId, Input, Machine, ProducerId};
 use crate::time::{Time, earliest};
 use crate::window::Settled;
 use crate::{Error, StateChange, Statistics};
@@ -41,6 +42,8 @@ pub struct Core<R: Router> {
     pub(super) states: StateLog,
     pub(super) driver: DriverState,
     pub(super) awaiting_stop: Waiters,
+    pub(super) transmits: u64,
+    pub(super) awaiting_transmit: Waiters,
 }
 
 pub(super) enum DriverState {
@@ -61,7 +64,7 @@ impl<R: Router> Core<R> {
     /// Has a producer's waiting sends try again, for a reason other than a new outcome.
     pub fn wake_senders(&mut self, producer: ProducerId) {
         if let Some(ledger) = self.ledgers.get_mut(&producer) {
-            ledger.waiters.notify(&mut self.wakes);
+            ledger.senders.call(usize::MAX, &mut self.wakes);
         }
     }
 
@@ -75,6 +78,12 @@ impl<R: Router> Core<R> {
             self.machine.handle(now, Input::Tick);
         }
         self.alarms.ring(now, &mut self.wakes);
+    }
+
+    pub(crate) fn transmit(&mut self, now: Time, conn: ConnId, out: &mut WriteQueue) {
+        self.machine.transmit(now, conn, out);
+        self.transmits += 1;
+        self.awaiting_transmit.notify(&mut self.wakes);
     }
 
     pub(super) fn retire_if_done(&mut self, producer: ProducerId) {
@@ -141,6 +150,8 @@ impl<R: Router> Shared<R> {
             states: StateLog::default(),
             driver: DriverState::Running,
             awaiting_stop: Waiters::default(),
+            transmits: 0,
+            awaiting_transmit: Waiters::default(),
         };
         Self { core: Mutex::new(core), clock, traffic: Traffic::default() }
     }
@@ -194,7 +205,6 @@ impl<R: Router> Shared<R> {
             core.alarms.stop(&mut core.wakes);
             core.states.end(&mut core.wakes);
             core.awaiting_stop.notify(&mut core.wakes);
-            core.ledgers.values_mut().for_each(|ledger| ledger.waiters.notify(&mut core.wakes));
         });
     }
 }

@@ -1,5 +1,6 @@
 //! Wakers, gathered under a lock and woken after it.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::task::Waker;
 
@@ -78,5 +79,40 @@ impl Waiters {
     /// Moves every task to `wakes`.
     pub fn notify(&mut self, wakes: &mut Wakes) {
         self.0.drain(..).for_each(|waker| wakes.add(waker));
+    }
+}
+
+/// Tasks that wait for room, to be woken in order and a few at a time. Waking all of them for
+/// each bit of room would take the square of their number.
+#[derive(Debug, Default)]
+pub struct Line {
+    wakers: BTreeMap<Place, Waker>,
+    last_place: u64,
+}
+
+/// A task's rank in a [`Line`], which it keeps if it is woken in vain.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place(u64);
+
+impl Line {
+    /// Adds a task at the `place` that it had, or else at the end.
+    pub fn join(&mut self, place: Option<Place>, waker: &Waker, wakes: &mut Wakes) -> Place {
+        self.last_place += 1;
+        let place = place.unwrap_or(Place(self.last_place));
+        // The last waker of a task may own its future, which must not be dropped under the lock.
+        wakes.add(self.wakers.insert(place, waker.clone()).filter(|old| !old.will_wake(waker)));
+        place
+    }
+
+    /// Removes a task. The next is woken, since this one may not have used all the room.
+    pub fn leave(&mut self, place: Place, wakes: &mut Wakes) {
+        wakes.add(self.wakers.remove(&place));
+        self.call(1, wakes);
+    }
+
+    /// Wakes up to `count` tasks from the front.
+    pub fn call(&mut self, count: usize, wakes: &mut Wakes) {
+        let first = std::iter::from_fn(|| self.wakers.pop_first());
+        first.take(count).for_each(|(_, waker)| wakes.add(waker));
     }
 }

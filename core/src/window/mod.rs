@@ -177,7 +177,7 @@ impl Window {
     /// Whether to write now: there are unsent messages, and waiting would not be worth it.
     #[inline]
     pub fn is_batch_due(&self) -> bool {
-        self.has_unsent()
+        self.next_to_send < self.end()
             && (self.batches.len() < MAX_SMALL_BATCHES
                 || self.log.end() - self.next_to_send_position >= FULL_BATCH_BYTES
                 || !self.has_room() && self.is_much_unsent())
@@ -186,12 +186,6 @@ impl Window {
     /// A full window that wrote what each confirm made room for would make a write for each.
     fn is_much_unsent(&self) -> bool {
         self.end() - self.next_to_send >= self.ends.len() as u64 / 16
-    }
-
-    /// Whether any message waits to be written.
-    #[inline]
-    pub fn has_unsent(&self) -> bool {
-        self.next_to_send < self.end()
     }
 
     /// The next message to be written, or pushed if none waits.

@@ -52,8 +52,13 @@ impl IntoFuture for ProducerBuilder {
             let timeout = options.limits.timeout;
             let id = handle
                 .with_now(|core, now| core.machine.open_producer(now, queue.clone(), options))?;
-            let sender =
-                Sender::new(handle, id, timeout, |core, _, id| core.machine.close_producer(id));
+            let sender = Sender::new(
+                handle,
+                id,
+                String::from_utf8_lossy(&queue).into_owned(),
+                timeout,
+                |core, _, id| core.machine.close_producer(id),
+            );
             Ok(Producer { sender: Arc::new(sender), queue })
         })
     }

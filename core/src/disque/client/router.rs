@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::disque::wire::Command;
 use crate::disque::{ChooseNode, ClientMachine, Event, Response, Route};
 use crate::driver::Task;
-use crate::handle::{Core, Handle, Replies, Reply, Router, Sleep};
+use crate::handle::{Core, Handle, Line, Place, Replies, Reply, Router, Sleep};
 use crate::machine::{ConsumerId, RequestId};
 use crate::time::Time;
 use crate::{Error, ErrorKind, Fate, Result};
@@ -25,10 +25,8 @@ pub struct DisqueRouter {
     responses: Replies<Response>,
     flushes: Replies<()>,
     pub(super) readers: BTreeMap<ConsumerId, Waker>,
-    /// The requests that wait for room in the pipeline, by their place in the queue. Each response
-    /// wakes one, since waking all of them each time would take the square of their number.
-    awaiting_room: BTreeMap<u64, Waker>,
-    last_place: u64,
+    /// The requests that wait for room in the pipeline.
+    awaiting_room: Line,
     room_timeout: Duration,
     is_choice_wanted: bool,
     chooser: Option<Waker>,
@@ -52,7 +50,7 @@ impl Router for DisqueRouter {
             Event::Flushed(request, result) => router.flushes.resolve(request, result, wakes),
             Event::Response(request, response) => {
                 router.responses.resolve(request, response, wakes);
-                wakes.add(router.awaiting_room.pop_first().map(|(_, waker)| waker));
+                router.awaiting_room.call(1, wakes);
             }
             Event::Readable(id) => wakes.add(router.readers.remove(&id)),
             Event::Consult => {
@@ -90,7 +88,7 @@ pub(super) async fn request(
 /// A request's place among those that wait for room, and its deadline. It costs nothing until then.
 struct RoomWait<'a> {
     handle: &'a DisqueHandle,
-    place: Option<u64>,
+    place: Option<Place>,
     patience: Option<Sleep>,
 }
 
@@ -100,14 +98,12 @@ impl RoomWait<'_> {
         cx: &mut Context<'_>,
         attempt: impl FnOnce(&mut Core<DisqueRouter>, Time) -> Result<Option<T>>,
     ) -> Poll<Result<T>> {
-        let (attempted, timeout, _waker_outlives_the_lock) = self.handle.with_now(|core, now| {
-            let (attempted, router) = (attempt(core, now).transpose(), &mut core.router);
-            let replaced = attempted.is_none().then(|| {
-                router.last_place += 1;
-                let place = *self.place.get_or_insert(router.last_place);
-                router.awaiting_room.insert(place, cx.waker().clone())
-            });
-            (attempted, router.room_timeout, replaced)
+        let (attempted, timeout) = self.handle.with_now(|core, now| {
+            let (attempted, Core { router, wakes, .. }) = (attempt(core, now).transpose(), core);
+            if attempted.is_none() {
+                self.place = Some(router.awaiting_room.join(self.place, cx.waker(), wakes));
+            }
+            (attempted, router.room_timeout)
         });
         if let Some(attempted) = attempted {
             return Poll::Ready(attempted);
@@ -118,15 +114,10 @@ impl RoomWait<'_> {
     }
 }
 
-/// Passes its turn on, since it may not have used all the room that it was woken for.
 impl Drop for RoomWait<'_> {
     fn drop(&mut self) {
         let Some(place) = self.place else { return };
-        let _waker_outlives_the_lock = self.handle.with(|core| {
-            let own = core.router.awaiting_room.remove(&place);
-            core.wakes.add(core.router.awaiting_room.pop_first().map(|(_, waker)| waker));
-            own
-        });
+        self.handle.with(|core| core.router.awaiting_room.leave(place, &mut core.wakes));
     }
 }
 

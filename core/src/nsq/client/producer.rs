@@ -41,10 +41,10 @@ impl IntoFuture for ProducerBuilder {
                 let (id, request) = core.machine.open_producer(now, &topic, limits)?;
                 Result::<_>::Ok((id, core.router.replies.expect(request)))
             })?;
-            let sender = Sender::new(handle, id, limits.timeout, |core, _, id| {
+            let sender = Sender::new(handle, id, topic, limits.timeout, |core, _, id| {
                 core.machine.close_producer(id);
             });
-            opened.await.map(|()| Producer { sender: Arc::new(sender), topic: topic.into() })
+            opened.await.map(|()| Producer { sender: Arc::new(sender) })
         })
     }
 }
@@ -65,7 +65,6 @@ impl IntoFuture for ProducerBuilder {
 #[derive(Debug, Clone)]
 pub struct Producer {
     sender: Arc<Sender<NsqRouter>>,
-    topic: Arc<str>,
 }
 
 impl Producer {
@@ -88,7 +87,7 @@ impl Producer {
 
     /// The topic.
     pub fn topic(&self) -> &str {
-        &self.topic
+        self.sender.subject()
     }
 }
 

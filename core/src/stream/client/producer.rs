@@ -1,20 +1,18 @@
 //! The producer's handle, and its futures.
 
 use std::borrow::Cow;
-use std::pin::Pin;
+use std::fmt;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
-use std::{fmt, mem};
 
 use super::FromAnswer;
 use super::router::{self, StreamHandle, StreamRouter};
-use crate::handle::{RoomWait, Sender};
+use crate::handle::{self, Outgoing, Sender};
 use crate::machine::ProducerId;
 use crate::stream::ProducerOptions;
 use crate::stream::machine::{ClientMachine, Label};
 use crate::stream::message::{Message, Value};
 use crate::window::Ticket;
-use crate::{Confirm, Confirms, Error, Fate, Operation, Result};
+use crate::{Error, Operation, Result};
 
 /// Publishes to one stream. Clones share its window and its order.
 ///
@@ -33,7 +31,6 @@ use crate::{Confirm, Confirms, Error, Fate, Operation, Result};
 #[derive(Debug, Clone)]
 pub struct Producer {
     sender: Arc<Sender<StreamRouter>>,
-    stream: Arc<str>,
     filter: Option<FilterSource>,
     last_publishing_id: Option<u64>,
 }
@@ -51,26 +48,26 @@ impl Producer {
             Ok::<_, Error>((id, core.router.replies.expect(request)))
         })?;
         // Made before the wait, so that giving up closes the producer.
-        let sender = Sender::new(handle.clone(), id, timeout, |core, now, id| {
-            core.machine.close_producer(now, id);
-        });
-        let (sender, stream) = (Arc::new(sender), stream.into());
+        let sender =
+            Sender::new(handle.clone(), id, stream.to_owned(), timeout, |core, now, id| {
+                core.machine.close_producer(now, id);
+            });
+        let sender = Arc::new(sender);
         Ok(Operation::new(async move {
             let last_publishing_id = FromAnswer::from_answer(opened.await?)?;
-            Ok(Self { sender, stream, filter, last_publishing_id })
+            Ok(Self { sender, filter, last_publishing_id })
         }))
     }
 
-    /// Sends a message. This waits only for room in the window, and gives the message's [`Confirm`].
+    /// Sends a message. This waits only for room in the window, and gives the message's
+    /// [`Confirm`](crate::Confirm).
     ///
     /// # Cancel safety
     ///
     /// If the future is dropped before it is ready, the message is not sent.
     #[inline]
     pub fn send<'a>(&'a self, message: impl Into<Message<'a>>) -> Sending<'a> {
-        let message = message.into();
-        let wait = RoomWait::for_bytes(message.encoded_len());
-        Sending { producer: self, message, id: None, wait }
+        Sending::new(&self.sender, self.label(message.into()))
     }
 
     /// Sends messages in order, with less locking than one `send` for each. Every message has its
@@ -83,17 +80,7 @@ impl Producer {
         &'a self,
         messages: impl IntoIterator<Item: Into<Message<'m>>>,
     ) -> SendBatch<'a> {
-        let messages: Vec<Message<'m>> = messages.into_iter().map(Into::into).collect();
-        let filter_values = self.filter.as_ref().map_or_else(Vec::new, |filter| {
-            messages.iter().map(|message| filter.value_of(message).map(Cow::into_owned)).collect()
-        });
-        SendBatch {
-            producer: self,
-            messages,
-            filter_values,
-            confirms: Vec::new(),
-            wait: RoomWait::default(),
-        }
+        SendBatch::new(&self.sender, messages.into_iter().map(|message| self.label(message.into())))
     }
 
     /// Waits until every message sent so far has its outcome.
@@ -116,24 +103,32 @@ impl Producer {
 
     /// The stream that it publishes to.
     pub fn stream(&self) -> &str {
-        &self.stream
+        self.sender.subject()
     }
 
     /// The highest publishing id that was stored under its name when it opened.
     pub fn last_publishing_id(&self) -> Option<u64> {
         self.last_publishing_id
     }
+
+    #[inline]
+    fn label<'a>(&'a self, message: Message<'a>) -> Labelled<'a> {
+        let filter_value = match &self.filter {
+            None => FilterValue::None,
+            Some(FilterSource::Property(key)) => FilterValue::InProperty(key),
+            Some(FilterSource::Custom(value_of)) => {
+                FilterValue::Computed(value_of(&message).unwrap_or_default())
+            }
+        };
+        Labelled { message, id: None, filter_value }
+    }
 }
 
 /// The future of [`Producer::send`].
-#[derive(Debug)]
-#[must_use = "nothing is sent unless this is awaited"]
-pub struct Sending<'a> {
-    producer: &'a Producer,
-    message: Message<'a>,
-    id: Option<u64>,
-    wait: RoomWait,
-}
+pub type Sending<'a> = handle::Sending<'a, Labelled<'a>>;
+
+/// The future of [`Producer::send_batch`].
+pub type SendBatch<'a> = handle::SendBatch<'a, Labelled<'a>>;
 
 impl Sending<'_> {
     /// Gives a named producer's message a publishing id of your own, such as a line or row number.
@@ -144,70 +139,59 @@ impl Sending<'_> {
     /// If one times out, the producer ends, since no replay could fill a gap that it left.
     #[inline]
     pub fn id(self, id: u64) -> Self {
-        Self { id: Some(id), ..self }
+        self.maybe_id(Some(id))
     }
 
     #[inline]
-    pub(super) fn maybe_id(self, id: Option<u64>) -> Self {
-        Self { id, ..self }
+    pub(super) fn maybe_id(mut self, id: Option<u64>) -> Self {
+        self.message.id = id;
+        self
     }
 }
 
-impl Future for Sending<'_> {
-    type Output = Result<Confirm>;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
-        let Self { producer: Producer { sender, filter, stream, .. }, message, id, wait } =
-            &mut *self;
-        let filter_value = match filter {
-            None => Cow::Borrowed(""),
-            Some(filter) => filter
-                .value_of(message)
-                .map_err(|error| error.with_fate(Fate::NotSent).about(stream))?,
-        };
-        let label = Label { id: *id, filter_value: &filter_value };
-        let polled =
-            sender.poll_send(cx, wait, |machine| publish(machine, sender.id(), label, message));
-        polled.map_err(|error| error.about(stream))
-    }
-}
-
-/// The future of [`Producer::send_batch`].
+/// A message with its publishing id and filter value.
 #[derive(Debug)]
-#[must_use = "nothing is sent unless this is awaited"]
-pub struct SendBatch<'a> {
-    producer: &'a Producer,
-    messages: Vec<Message<'a>>,
-    /// Empty unless the producer filters.
-    filter_values: Vec<Result<String>>,
-    confirms: Vec<Confirm>,
-    wait: RoomWait,
+pub struct Labelled<'a> {
+    message: Message<'a>,
+    id: Option<u64>,
+    filter_value: FilterValue<'a>,
 }
 
-impl Future for SendBatch<'_> {
-    type Output = Confirms;
+#[derive(Debug)]
+enum FilterValue<'a> {
+    None,
+    InProperty(&'a str),
+    /// From the application's function, which must not run under the lock.
+    Computed(String),
+}
 
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Confirms> {
-        let Self { producer: Producer { sender, .. }, messages, filter_values, confirms, wait } =
-            &mut *self;
-        ready!(sender.poll_send_batch(cx, wait, confirms, messages.len(), |machine, index| {
-            let filter_value = filter_values.get(index).map_or(Ok(""), Result::as_deref);
-            let label = Label { id: None, filter_value: filter_value.map_err(Error::clone)? };
-            publish(machine, sender.id(), label, &messages[index])
-        }));
-        Poll::Ready(mem::take(confirms).into())
+impl Outgoing for Labelled<'_> {
+    type Router = StreamRouter;
+
+    #[inline]
+    fn body_len(&self) -> usize {
+        self.message.encoded_len()
+    }
+
+    #[inline]
+    fn publish(&mut self, machine: &mut ClientMachine, id: ProducerId) -> Result<Option<Ticket>> {
+        let Some(permit) = machine.reserve(id)? else { return Ok(None) };
+        let filter_value = match &self.filter_value {
+            FilterValue::None => Cow::Borrowed(""),
+            FilterValue::InProperty(key) => text_property(&self.message, key)?,
+            FilterValue::Computed(value) => value.into(),
+        };
+        permit.publish(&self.message, Label { id: self.id, filter_value: &filter_value }).map(Some)
     }
 }
 
-#[inline]
-fn publish(
-    machine: &mut ClientMachine,
-    producer: ProducerId,
-    label: Label<'_>,
-    message: &Message<'_>,
-) -> Result<Option<Ticket>> {
-    machine.reserve(producer)?.map(|permit| permit.publish(message, label)).transpose()
+/// Empty for a message that lacks the property.
+fn text_property<'m>(message: &'m Message<'_>, key: &str) -> Result<Cow<'m, str>> {
+    match message.get_property(key) {
+        None | Some(Value::Null) => Ok(Cow::default()),
+        Some(Value::String(text) | Value::Symbol(text)) => Ok(text),
+        Some(_) => Err(Error::invalid(format!("the filter property {key:?} is not a string"))),
+    }
 }
 
 type ValueOf = dyn Fn(&Message<'_>) -> Option<String> + Send + Sync;
@@ -217,22 +201,6 @@ type ValueOf = dyn Fn(&Message<'_>) -> Option<String> + Send + Sync;
 pub(super) enum FilterSource {
     Property(String),
     Custom(Arc<ValueOf>),
-}
-
-impl FilterSource {
-    /// Empty for a message that has none.
-    fn value_of<'m>(&self, message: &'m Message<'_>) -> Result<Cow<'m, str>> {
-        match self {
-            Self::Custom(value_of) => Ok(value_of(message).unwrap_or_default().into()),
-            Self::Property(key) => match message.get_property(key) {
-                None | Some(Value::Null) => Ok(Cow::default()),
-                Some(Value::String(text) | Value::Symbol(text)) => Ok(text),
-                Some(_) => {
-                    Err(Error::invalid(format!("the filter property {key:?} is not a string")))
-                }
-            },
-        }
-    }
 }
 
 impl fmt::Debug for FilterSource {

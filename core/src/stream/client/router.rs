@@ -16,7 +16,7 @@ pub(super) type StreamHandle = Handle<StreamRouter>;
 const FIRST_CONNECTION: RequestId = RequestId(0);
 
 #[derive(Debug, Default)]
-pub(super) struct StreamRouter {
+pub struct StreamRouter {
     pub(super) replies: Replies<Answer>,
     pub(super) readers: BTreeMap<ConsumerId, Option<Waker>>,
     pub(super) is_secret_wanted: bool,

@@ -30,7 +30,9 @@ impl Ticker {
                 // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
                 Self::Kernel(unsafe { AsyncFd::register(timer) }?)
             }
-            Runtime::Smol | Runtime::SmolLocal | Runtime::AsyncStd => Self::Smol(smol::Timer::interval(period)),
+            Runtime::Smol | Runtime::SmolLocal | Runtime::AsyncStd => {
+                Self::Smol(smol::Timer::interval(period))
+            }
             Runtime::Blocking => Self::Park { next: Instant::now() + period, period },
         })
     }

@@ -13,3 +13,4 @@ mod publishing;
 mod random;
 mod sharing;
 mod strictness;
+mod waiting;
