@@ -145,7 +145,11 @@ impl Batch {
         self.frames.len()
     }
 
-    /// The last delivery of a batch that nothing has been taken from.
+    pub(super) fn frames_mut(&mut self) -> &mut Bytes {
+        &mut self.frames
+    }
+
+    /// The last delivery of a batch that is not empty.
     pub(super) fn newest(&self) -> Received {
         let mut frames = self.frames.slice(self.frames.len() - self.last_bytes..);
         Received::split_from(&mut frames, self.max_nesting)

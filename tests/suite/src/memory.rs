@@ -2,12 +2,16 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::process::Command;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::{env, fs, thread};
 
+use tickmq_core::bytes::Bytes;
+
+use crate::Outcome;
 use crate::programs::Run;
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// The system's allocator, counted. Install it with `#[global_allocator]`.
 #[derive(Debug)]
@@ -17,20 +21,24 @@ pub struct CountingAllocator;
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        LIVE_BYTES.fetch_add(layout.size(), Relaxed);
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, Relaxed);
+        LIVE_BYTES.fetch_add(size.wrapping_sub(layout.size()), Relaxed);
         unsafe { System.realloc(pointer, layout, size) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size(), Relaxed);
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -40,6 +48,22 @@ pub fn allocations() -> u64 {
     let count = ALLOCATIONS.load(Relaxed);
     assert!(count > 0, "CountingAllocator is not the global allocator");
     count
+}
+
+/// Runs 128 rounds that each leave one small message unread beside `busy` bytes that are read, and
+/// checks that memory does not grow with the latter.
+pub async fn assert_trickle_holds_little(mut round: impl AsyncFnMut(Bytes) -> Outcome) -> Outcome {
+    let busy = Bytes::from(vec![7; 500_000]);
+    round(busy.clone()).await?;
+    let before = LIVE_BYTES.load(Relaxed);
+    assert!(before > 0, "CountingAllocator is not the global allocator");
+    for _ in 1..128 {
+        round(busy.clone()).await?;
+    }
+    let growth = LIVE_BYTES.load(Relaxed).saturating_sub(before);
+    println!("memory grew by {growth} bytes");
+    assert!(growth < 20 << 20, "{growth} bytes");
+    Ok(())
 }
 
 /// The most memory that this process has held at once. Linux only.

@@ -9,6 +9,7 @@ use super::transaction::Transaction;
 use super::{Answer, ClientMachine, Event, Generation, Receipt, Settlement, Timer, Verdict};
 use crate::amqp::wire::Method;
 use crate::amqp::{Batch, BrokerError, ConsumerOptions};
+use crate::buffer::Backlog;
 use crate::machine::{ConsumerId, RequestId};
 use crate::time::Time;
 use crate::{Error, ErrorKind, Result, State, Subject};
@@ -21,7 +22,7 @@ pub(super) struct Consumer {
     pub(super) acks: Acks,
     pub(super) subscription: Option<Subscription>,
     pub(super) transaction: Option<Transaction>,
-    pub(super) unread_bytes: usize,
+    pub(super) unread: Backlog,
     phase: Phase,
 }
 
@@ -39,7 +40,7 @@ impl Consumer {
     }
 
     fn is_overfull(&self) -> bool {
-        self.subscription.as_ref().is_some_and(|s| self.unread_bytes > s.options.max_unread_bytes)
+        self.subscription.as_ref().is_some_and(|s| self.unread.bytes() > s.options.max_unread_bytes)
     }
 
     fn subject(&self) -> Option<Subject> {
@@ -83,8 +84,9 @@ impl ClientMachine {
         let id = self.output.next_consumer();
         let lane = self.add_channel(side, Owner::Consumer(id))?;
         let (generation, acks, phase) = (Generation(0), Acks::default(), Phase::Opening(None));
+        let unread = Backlog::default();
         let consumer =
-            Consumer { lane, generation, acks, subscription, transaction, unread_bytes: 0, phase };
+            Consumer { lane, generation, acks, subscription, transaction, unread, phase };
         self.consumers.insert(id, consumer);
         Ok((id, lane))
     }
@@ -129,7 +131,7 @@ impl ClientMachine {
     pub fn release(&mut self, id: ConsumerId, bytes: usize) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
         let was_overfull = consumer.is_overfull();
-        consumer.unread_bytes = consumer.unread_bytes.saturating_sub(bytes);
+        consumer.unread.release(bytes);
         if was_overfull && !consumer.is_overfull() {
             let side = consumer.lane.side;
             self.note_overfull(side, false);
@@ -215,7 +217,7 @@ impl ClientMachine {
         self.note_framing(id);
     }
 
-    pub(super) fn on_deliveries(&mut self, now: Time, id: ConsumerId, batch: Batch) {
+    pub(super) fn on_deliveries(&mut self, now: Time, id: ConsumerId, mut batch: Batch) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
         if matches!(self.channels[&consumer.lane].step_in_flight(), Some(Step::Recover)) {
             // They were sent before the broker read the request, which takes them back too.
@@ -232,7 +234,7 @@ impl ClientMachine {
         subscription.note_delivered(&batch);
         self.statistics.delivered += tags.end - tags.start;
         let was_overfull = consumer.is_overfull();
-        consumer.unread_bytes += batch.size();
+        consumer.unread.push(batch.frames_mut(), self.links[side as usize].received_bytes);
         let is_overfull = consumer.is_overfull();
         self.output.emit(Event::Delivered { consumer: id, generation, batch });
         if is_overfull && !was_overfull {

@@ -55,6 +55,7 @@ pub(super) struct Link {
     /// Consumers that hold more than their bound of unread bytes.
     overfull: usize,
     is_paused: bool,
+    pub(super) received_bytes: u64,
     /// Producers and consumers that have something for the next write.
     due: Vec<Owner>,
 }
@@ -218,7 +219,10 @@ impl ClientMachine {
         while let Some(side) = self.side_of(conn)
             && let Some(connection) = self.link(side).connection()
         {
-            match connection.receive(now, bytes) {
+            let held = bytes.len();
+            let received = connection.receive(now, bytes);
+            self.link(side).received_bytes += (held - bytes.len()) as u64;
+            match received {
                 Ok(Some(event)) => self.on_connection_event(now, side, event),
                 Ok(None) => return self.flush(side),
                 Err(error) => self.lose_link(now, side, error),

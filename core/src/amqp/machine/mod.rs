@@ -268,7 +268,7 @@ impl Machine for ClientMachine {
     fn statistics(&self) -> Statistics {
         let mut total = self.statistics;
         self.producers.values().for_each(|producer| producer.outbox.window.add_to(&mut total));
-        total.unread_bytes = self.consumers.values().map(|c| c.unread_bytes as u64).sum();
+        total.unread_bytes = self.consumers.values().map(|c| c.unread.bytes() as u64).sum();
         total.connections = self.links.iter().filter(|link| link.is_open()).count() as u64;
         total
     }

@@ -2,7 +2,10 @@
 
 use tickmq_core::amqp::{Client, Config};
 use tickmq_core::bytes::Bytes;
-use tickmq_suite::memory::{CountingAllocator, allocations, in_own_process, peak_resident_bytes};
+use tickmq_suite::memory::{
+    CountingAllocator, allocations, assert_trickle_holds_little, in_own_process,
+    peak_resident_bytes,
+};
 use tickmq_suite::{Outcome, Runtime, run_scenario};
 
 use crate::brokers::{self, Broker};
@@ -46,6 +49,24 @@ fn a_message_costs_no_allocation() {
         producer.flush().await?;
         let count = allocations() - before;
         assert!(count < COUNT / 20, "{count} allocations");
+        Ok(())
+    });
+}
+
+#[test]
+fn small_unread_messages_do_not_keep_a_busy_consumers_read_buffers() {
+    measured(brokers::model, async |_, client| {
+        let (calm, busy) = (queue_with(&client, &[]).await?, queue_with(&client, &[]).await?);
+        let (to_calm, to_busy) = (client.producer(&calm).await?, client.producer(&busy).await?);
+        let (mut idle, mut reader) = (client.consumer(&calm).await?, client.consumer(&busy).await?);
+        assert_trickle_holds_little(async |body| {
+            to_calm.send("small").await?.await?;
+            to_busy.send(body).await?.await?;
+            next(&mut reader).await?.ack();
+            Ok(())
+        })
+        .await?;
+        assert_eq!(receive(&mut idle, 128).await?, ["small"; 128]);
         Ok(())
     });
 }

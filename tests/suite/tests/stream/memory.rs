@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tickmq_core::stream::Config;
 use tickmq_suite::Runtime::{self, Blocking};
-use tickmq_suite::memory::{allocations, in_own_process};
+use tickmq_suite::memory::{allocations, assert_trickle_holds_little, in_own_process};
 use tickmq_suite::{Outcome, run_scenario};
 
 use crate::brokers::{self, Broker};
-use crate::fixture::{Fixture, expect, padded};
+use crate::fixture::{Fixture, expect, next, padded};
 
 #[test]
 fn steady_traffic_allocates_less_than_once_in_a_hundred_messages_on_the_model() {
@@ -33,6 +33,29 @@ fn a_consumer_stalled_before_500_mb_of_1_kb_messages_stays_under_64_mb() {
 #[ignore = "needs a real broker: use tests/run"]
 fn a_consumer_stalled_before_500_mb_of_100_kb_messages_stays_under_64_mb() {
     stall_before_500_mb(100_000);
+}
+
+#[test]
+fn small_unread_chunks_do_not_keep_a_busy_consumers_read_buffers() {
+    let trickle = async |rt: Runtime, url: String| {
+        let calm = Fixture::with(rt, Config::from_url(&url)?).await?;
+        let busy = Fixture { stream: "busy".to_owned(), ..calm.clone() };
+        busy.client.create_stream(&busy.stream).await?;
+        let (to_calm, to_busy) = (calm.producer().await?, busy.producer().await?);
+        let (mut idle, mut reader) = (calm.consumer().await?, busy.consumer().await?);
+        assert_trickle_holds_little(async |body| {
+            to_calm.send("7").await?.await?;
+            to_busy.send(body).await?.await?;
+            Ok(next(&mut reader).await.map(drop)?)
+        })
+        .await?;
+        expect(&mut idle, [7; 128]).await
+    };
+    let prepare = || {
+        let broker = brokers::model();
+        (broker.clone(), broker.url())
+    };
+    in_own_process(prepare, |url| run_scenario(Runtime::TokioCurrent, url.to_owned(), trickle));
 }
 
 fn count_allocations_on(broker: fn() -> Broker) {

@@ -412,7 +412,7 @@ impl Consumer {
         }
         self.position.advance(&header, first_wanted);
         net.counters.delivered += header.end_offset() - first_wanted;
-        self.inbox.push(chunk, first_wanted, || net.shares_connection(Member::Consumer(self.id)));
+        self.inbox.push(chunk, first_wanted, net.received_bytes(seat.conn));
         self.send_credit(net);
         self.wake(net);
     }

@@ -35,6 +35,7 @@ pub(super) struct Peer {
     pub(super) is_suspect: bool,
     pub(super) secret_version: u32,
     due: VecDeque<ProducerId>,
+    received_bytes: u64,
     last_slot: u8,
     redials: u8,
 }
@@ -119,6 +120,7 @@ impl Network {
             is_suspect: false,
             secret_version: self.secrets.version,
             due: VecDeque::new(),
+            received_bytes: 0,
             last_slot: u8::MAX,
             redials: 0,
         };
@@ -139,8 +141,14 @@ impl Network {
     /// Reads one frame that matters. Returns whether to deliver notices and call again.
     pub(crate) fn receive(&mut self, now: Time, conn: ConnId, bytes: &mut BytesMut) -> bool {
         let Some(peer) = self.peers.get_mut(&conn) else { return false };
+        let held = bytes.len();
         let incoming = peer.connection.receive(now, bytes);
+        peer.received_bytes += (held - bytes.len()) as u64;
         self.follow(now, conn, incoming)
+    }
+
+    pub(crate) fn received_bytes(&self, conn: ConnId) -> u64 {
+        self.peers.get(&conn).map_or(0, |peer| peer.received_bytes)
     }
 
     pub(crate) fn transmit(&mut self, now: Time, conn: ConnId, out: &mut WriteQueue) {

@@ -160,7 +160,7 @@ impl Network {
         self.vacate(now, member);
     }
 
-    pub(crate) fn shares_connection(&self, member: Member) -> bool {
+    fn shares_connection(&self, member: Member) -> bool {
         let peer = self.seat_of(member).and_then(|seat| self.peers.get(&seat.conn));
         peer.is_some_and(|peer| peer.members().nth(1).is_some())
     }
