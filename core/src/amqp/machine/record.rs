@@ -3,16 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Answer;
-use crate::amqp::{Binding, Destination, Exchange, Queue, Request, Table};
+use crate::amqp::{Binding, Destination, Exchange, Queue, Request, Table, Text};
 
 /// A queue that the broker named is filed under its first name, which the application knows.
 #[derive(Debug, Default)]
 pub(super) struct Record {
     exchanges: BTreeMap<String, Exchange>,
     queues: BTreeMap<String, Queue>,
+    /// In the order of their destinations, each with its arguments sorted.
     bindings: BTreeSet<Binding>,
-    /// From first names to current ones.
+    /// The same bindings, under each exchange that is the source of some.
+    by_source: BTreeMap<String, BTreeSet<Binding>>,
+    /// From first names to current ones, and back.
     renamed: BTreeMap<String, String>,
+    first_names: BTreeMap<String, String>,
 }
 
 impl Record {
@@ -25,7 +29,7 @@ impl Record {
     }
 
     pub(super) fn first_name<'a>(&'a self, queue: &'a str) -> &'a str {
-        self.renamed.iter().find(|(_, current)| *current == queue).map_or(queue, |(first, _)| first)
+        self.first_names.get(queue).map_or(queue, String::as_str)
     }
 
     pub(super) fn current_name<'a>(&'a self, queue: &'a str) -> &'a str {
@@ -33,6 +37,8 @@ impl Record {
     }
 
     pub(super) fn rename(&mut self, first: &str, current: String) {
+        self.forget_new_name(first);
+        self.first_names.insert(current.clone(), first.to_owned());
         self.renamed.insert(first.to_owned(), current);
     }
 
@@ -80,8 +86,14 @@ impl Record {
             (Request::DeclareQueue(spec), Answer::Queue(info)) => {
                 self.queues.insert(info.name.clone(), spec);
             }
-            (Request::Bind(binding), _) => _ = self.bindings.insert(binding),
-            (Request::Unbind(binding), _) => self.forget_binding(&binding),
+            (Request::Bind(binding), _) => {
+                let binding = with_sorted_arguments(binding);
+                self.by_source.entry(binding.source.clone()).or_default().insert(binding.clone());
+                self.bindings.insert(binding);
+            }
+            (Request::Unbind(binding), _) => {
+                self.forget_bindings(vec![with_sorted_arguments(binding)])
+            }
             (Request::DeleteExchange { name, .. }, _) => self.forget_exchange(&name),
             (Request::DeleteQueue { name, .. }, _) => self.forget_queue(&name),
             _ => {}
@@ -92,7 +104,7 @@ impl Record {
     /// bindings stay.
     pub(super) fn give_up(&mut self, name: &str, refused: &Request) {
         match refused {
-            Request::Bind(binding) => _ = self.bindings.remove(binding),
+            Request::Bind(binding) => _ = self.remove_binding(binding),
             Request::DeclareExchange(_) => _ = self.exchanges.remove(name),
             _ => _ = self.queues.remove(name),
         }
@@ -100,41 +112,105 @@ impl Record {
 
     pub(super) fn forget_queue(&mut self, name: &str) {
         self.queues.remove(name);
-        self.renamed.remove(name);
-        let first = Binding::new(Destination::Queue(name.to_owned()), "");
-        let bound =
-            self.bindings.range(&first..).take_while(|it| it.destination == first.destination);
-        self.forget_bindings(bound.cloned().collect());
+        self.forget_new_name(name);
+        self.forget_bindings(self.bindings_to(Destination::Queue(name.to_owned())));
     }
 
     pub(super) fn forget_exchange(&mut self, name: &str) {
         self.exchanges.remove(name);
-        let itself = Destination::Exchange(name.to_owned());
-        let bound = self.bindings.iter().filter(|it| it.source == name || it.destination == itself);
-        self.forget_bindings(bound.cloned().collect());
+        let mut bound = self.bindings_to(Destination::Exchange(name.to_owned()));
+        bound.extend(self.by_source.get(name).into_iter().flatten().cloned());
+        self.forget_bindings(bound);
     }
 
-    fn forget_binding(&mut self, gone: &Binding) {
-        // To the broker the order of arguments makes no difference.
-        let holds = |all: &Binding, some: &Binding| {
-            some.arguments.iter().all(|(name, value)| all.arguments.get(name) == Some(value))
-        };
-        let bare = |binding: &Binding| Binding { arguments: Table::new(), ..binding.clone() };
-        let alike = self.bindings.range(bare(gone)..).take_while(|it| bare(it) == bare(gone));
-        self.forget_bindings(
-            alike.filter(|it| holds(it, gone) && holds(gone, it)).cloned().collect(),
-        );
+    fn forget_new_name(&mut self, first: &str) {
+        if let Some(current) = self.renamed.remove(first) {
+            self.first_names.remove(&current);
+        }
+    }
+
+    fn bindings_to(&self, destination: Destination) -> Vec<Binding> {
+        let first = Binding::new(destination, "");
+        let from_first = self.bindings.range(&first..);
+        from_first.take_while(|it| it.destination == first.destination).cloned().collect()
     }
 
     /// An auto-delete exchange goes with its last binding, and may take others along.
     fn forget_bindings(&mut self, gone: Vec<Binding>) {
-        gone.iter().for_each(|binding| _ = self.bindings.remove(binding));
-        for Binding { source, .. } in gone {
-            if self.exchange(&source).is_some_and(|exchange| exchange.auto_delete)
-                && !self.bindings.iter().any(|binding| binding.source == source)
+        for binding in gone {
+            if self.remove_binding(&binding)
+                && self.exchange(&binding.source).is_some_and(|exchange| exchange.auto_delete)
             {
-                self.forget_exchange(&source);
+                self.forget_exchange(&binding.source);
             }
         }
+    }
+
+    /// Says whether it was the last binding of its source.
+    fn remove_binding(&mut self, binding: &Binding) -> bool {
+        self.bindings.remove(binding);
+        let Some(siblings) = self.by_source.get_mut(&binding.source) else { return false };
+        siblings.remove(binding);
+        siblings.is_empty() && self.by_source.remove(&binding.source).is_some()
+    }
+}
+
+/// To the broker the order of arguments makes no difference, and of duplicates the first counts.
+fn with_sorted_arguments(binding: Binding) -> Binding {
+    let mut entries = Vec::from_iter(binding.arguments.iter());
+    entries.sort_by(|(one, _), (other, _)| one.as_bytes().cmp(other.as_bytes()));
+    entries.dedup_by(|(one, _), (other, _)| one == other);
+    let sorted =
+        |table: Table<'static>, (name, value): (Text<'_>, _)| table.with(name.as_bytes(), value);
+    Binding { arguments: entries.into_iter().fold(Table::new(), sorted), ..binding }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::amqp::ExchangeKind;
+
+    fn bind(record: &mut Record, source: &str, destination: Destination) {
+        let exchange =
+            Exchange { auto_delete: true, ..Exchange::new(source, ExchangeKind::Direct) };
+        record.note(Request::DeclareExchange(exchange), &Answer::Done);
+        record.note(Request::Bind(Binding::new(destination, source)), &Answer::Done);
+    }
+
+    #[test]
+    fn auto_delete_exchanges_go_with_their_last_binding_and_leave_nothing() {
+        let mut record = Record::default();
+        bind(&mut record, "outer", Destination::Exchange("inner".to_owned()));
+        bind(&mut record, "inner", Destination::Exchange("leaf".to_owned()));
+        bind(&mut record, "inner", Destination::Queue("q".to_owned()));
+        bind(&mut record, "leaf", Destination::Queue("q".to_owned()));
+        record.forget_exchange("leaf");
+        assert_eq!(Vec::from_iter(record.exchanges()), ["inner", "outer"]);
+        assert_eq!(record.bindings().count(), 2);
+        record.forget_queue("q");
+        assert!(record.is_empty() && record.by_source.is_empty(), "{record:?}");
+    }
+
+    #[test]
+    fn an_unbind_matches_arguments_in_any_order() {
+        let mut record = Record::default();
+        let binding = |names: [&str; 2]| Binding {
+            arguments: Table::new().with(names[0], true).with(names[1], true),
+            ..Binding::new(Destination::Queue("q".to_owned()), "headers")
+        };
+        record.note(Request::Bind(binding(["b", "a"])), &Answer::Done);
+        record.note(Request::Bind(binding(["a", "c"])), &Answer::Done);
+        record.note(Request::Unbind(binding(["a", "b"])), &Answer::Done);
+        assert_eq!(Vec::from_iter(record.bindings()), [&binding(["a", "c"])]);
+    }
+
+    #[test]
+    fn only_a_queues_current_name_leads_to_its_first() {
+        let mut record = Record::default();
+        record.rename("first", "second".to_owned());
+        record.rename("first", "third".to_owned());
+        assert_eq!(["second", "third"].map(|it| record.first_name(it)), ["second", "first"]);
+        record.forget_queue("first");
+        assert_eq!(record.first_name("third"), "third");
     }
 }
