@@ -61,6 +61,7 @@ pub struct Cluster {
     frame_max: u32,
     max_message_bytes: usize,
     has_alarm: bool,
+    opens_to_refuse: u32,
     sessions: BTreeMap<Peer, Session>,
     exchanges: BTreeMap<String, Exchange>,
     queues: BTreeMap<String, Queue>,
@@ -119,6 +120,7 @@ impl Cluster {
             frame_max: 128 << 10,
             max_message_bytes: 16 << 20,
             has_alarm: false,
+            opens_to_refuse: 0,
             sessions: BTreeMap::new(),
             exchanges: Exchange::built_in(),
             queues: BTreeMap::new(),
@@ -143,6 +145,11 @@ impl Cluster {
     /// Sets the password that logins and secret updates must give.
     pub fn set_password(&mut self, password: &str) {
         self.password = password.into();
+    }
+
+    /// Tells the next `count` connections that their virtual host is missing.
+    pub fn refuse_virtual_host(&mut self, count: u32) {
+        self.opens_to_refuse = count;
     }
 
     /// Raises or clears a disk alarm, under which it stops reading from any connection that

@@ -214,12 +214,13 @@ impl Cluster {
                 self.beat(host, at.peer);
             }
             (Method::ConnectionOpen { virtual_host }, Stage::Open) => {
-                if virtual_host != "/" {
+                if virtual_host != "/" || self.opens_to_refuse > 0 {
+                    self.opens_to_refuse = self.opens_to_refuse.saturating_sub(1);
                     let text = format!("NOT_ALLOWED - vhost {virtual_host} not found");
                     return Err(Refusal::Connection(BrokerError::NOT_ALLOWED, text));
                 }
                 send(host, at, &Method::ConnectionOpenOk);
-                session.stage = Stage::Work;
+                self.session(at.peer).stage = Stage::Work;
             }
             (Method::ConnectionUpdateSecret { new_secret, .. }, Stage::Work) => {
                 if new_secret.0 != self.password {
