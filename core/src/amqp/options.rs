@@ -73,6 +73,8 @@ pub struct ConsumerOptions {
     pub prefetch: u16,
     /// With this many bytes waiting to be taken, the connection is left unread.
     pub max_unread_bytes: usize,
+    /// With this many, it is left unread even while a reply or a confirm is due.
+    pub max_buffered_bytes: usize,
     /// Whether the broker forgets each message as it sends it.
     pub no_ack: bool,
     /// Whether to refuse all other consumers of the queue.
@@ -92,6 +94,7 @@ impl ConsumerOptions {
             queue: queue.into(),
             prefetch: 256,
             max_unread_bytes: 32 << 20,
+            max_buffered_bytes: 256 << 20,
             no_ack: false,
             exclusive: false,
             transactional: false,

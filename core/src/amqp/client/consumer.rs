@@ -159,9 +159,16 @@ impl ConsumerBuilder {
     /// With this many bytes waiting to be taken, the client stops reading the consumer's
     /// connection, which holds up the other consumers on it. 32 MiB by default.
     ///
-    /// While a reply or a confirm is due on that connection, only the prefetch bounds what is read.
+    /// While a reply or a confirm is due on that connection, it reads on, up to the prefetch or
+    /// [`max_buffered_bytes`](Self::max_buffered_bytes).
     pub fn max_unread_bytes(self, bytes: usize) -> Self {
         self.set(|options| options.max_unread_bytes = bytes)
+    }
+
+    /// With more than this and [`max_unread_bytes`](Self::max_unread_bytes) waiting, the client
+    /// stops reading even if replies and confirms then time out. 256 MiB by default.
+    pub fn max_buffered_bytes(self, bytes: usize) -> Self {
+        self.set(|options| options.max_buffered_bytes = bytes)
     }
 
     /// Has the broker forget each message as it sends it. Those on their way when the consumer or

@@ -43,6 +43,11 @@ impl Consumer {
         self.subscription.as_ref().is_some_and(|s| self.unread.bytes() > s.options.max_unread_bytes)
     }
 
+    fn is_past_hard_bound(&self) -> bool {
+        let is_past = |s: &Subscription| self.unread.bytes() > s.options.max_buffered_bytes;
+        self.is_overfull() && self.subscription.as_ref().is_some_and(is_past)
+    }
+
     fn subject(&self) -> Option<Subject> {
         self.subscription.as_ref().map(|s| Subject::Consumer(s.options.queue.clone()))
     }
@@ -130,12 +135,21 @@ impl ClientMachine {
     #[inline]
     pub fn release(&mut self, id: ConsumerId, bytes: usize) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
-        let was_overfull = consumer.is_overfull();
+        let (was_overfull, was_past) = (consumer.is_overfull(), consumer.is_past_hard_bound());
         consumer.unread.release(bytes);
+        let side = consumer.lane.side;
         if was_overfull && !consumer.is_overfull() {
-            let side = consumer.lane.side;
             self.note_overfull(side, false);
+        } else if was_past && !consumer.is_past_hard_bound() {
+            self.timers.set(Timer::Reads(side), Time::ZERO);
         }
+    }
+
+    /// Whether `side` may bring more to a consumer that is past its hard bound.
+    pub(super) fn feeds_full_consumer(&self, side: Side) -> bool {
+        let mut fed =
+            self.consumers.values().filter(|it| it.lane.side == side && it.phase == Phase::Ready);
+        fed.any(Consumer::is_past_hard_bound)
     }
 
     /// Whether `side` has an overfull consumer that no prefetch holds back.
@@ -223,16 +237,32 @@ impl ClientMachine {
             // They were sent before the broker read the request, which takes them back too.
             return;
         }
-        let (side, generation, tags) = (consumer.lane.side, consumer.generation, batch.tags());
+        let (side, generation) = (consumer.lane.side, consumer.generation);
         let subscription = consumer.subscription.as_mut();
         let Some(subscription) =
-            subscription.filter(|s| s.options.no_ack || consumer.acks.hold(tags.clone()))
+            subscription.filter(|s| s.options.no_ack || consumer.acks.hold(batch.tags()))
         else {
             let message = "the broker sent a delivery that was not asked for, or repeated its tag";
             return self.lose_link(now, side, Error::new(ErrorKind::Protocol, message));
         };
-        subscription.note_delivered(&batch);
-        self.statistics.delivered += tags.end - tags.start;
+        let repeated = match subscription.take_overlap(&mut batch) {
+            Ok(repeated) => repeated,
+            Err(error) => return self.end_consumer(now, id, Some(error)),
+        };
+        let tags = batch.tags();
+        if !tags.is_empty() {
+            subscription.note_delivered(&batch);
+            self.statistics.delivered += tags.end - tags.start;
+            self.hand_over(now, id, batch);
+        }
+        if let Some(tag) = repeated {
+            self.settle(Receipt { consumer: id, generation, tag }, Verdict::Ack);
+        }
+    }
+
+    fn hand_over(&mut self, now: Time, id: ConsumerId, mut batch: Batch) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        let (side, generation) = (consumer.lane.side, consumer.generation);
         let was_overfull = consumer.is_overfull();
         consumer.unread.push(batch.frames_mut(), self.links[side as usize].received_bytes);
         let is_overfull = consumer.is_overfull();

@@ -1,13 +1,18 @@
 //! What a consumer asks of the broker, and where it picks a stream up again.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use super::record::Record;
 use crate::amqp::options::{STREAM_OFFSET, age_of};
 use crate::amqp::wire::Method;
-use crate::amqp::{Batch, ConsumerOptions, Offset};
+use crate::amqp::{Batch, ConsumerOptions, Offset, Received};
 use crate::machine::ConsumerId;
 use crate::time::Time;
+use crate::{Error, ErrorKind, Result};
+
+/// How much of a body serves to recognise it.
+const FINGERPRINT_BYTES: usize = 256;
 
 #[derive(Debug)]
 pub(super) struct Subscription {
@@ -19,6 +24,9 @@ pub(super) struct Subscription {
     source: Source,
     /// The offset after the last delivery from a stream.
     next_offset: Option<u64>,
+    /// That of the last delivery from a stream, and whether it has been asked for again.
+    fingerprint: u64,
+    is_overlapping: bool,
     /// When it first asked for messages, and whether the broker has agreed.
     asked_at: Time,
     has_started: bool,
@@ -45,6 +53,8 @@ impl Subscription {
             was_cut_off: false,
             source: if is_stream { Source::Stream } else { Source::Unknown },
             next_offset: None,
+            fingerprint: 0,
+            is_overlapping: false,
             asked_at: Time::ZERO,
             has_started: false,
             reckoned_at: None,
@@ -66,11 +76,14 @@ impl Subscription {
         let ConsumerOptions { ref queue, prefetch, no_ack, exclusive, .. } = self.options;
         let mut arguments = self.options.arguments.clone();
         let age = arguments.get(STREAM_OFFSET).map_or(Some(Duration::ZERO), |start| age_of(&start));
-        self.reckoned_at = None;
+        (self.reckoned_at, self.is_overlapping) = (None, false);
         if !self.has_started {
             self.asked_at = now;
         } else if let Some(offset) = self.next_offset {
-            arguments.insert(STREAM_OFFSET, Offset::At(offset));
+            // One message early, which shows whether this is the same stream. In a transaction
+            // that message would take up the prefetch until the next commit.
+            self.is_overlapping = !self.options.transactional;
+            arguments.insert(STREAM_OFFSET, Offset::At(offset - u64::from(self.is_overlapping)));
         } else if let Some(age) = age.filter(|_| self.source == Source::Stream) {
             // No offset is known, but the time is.
             let age = age.saturating_add(now - self.asked_at + self.margin);
@@ -100,12 +113,34 @@ impl Subscription {
         true
     }
 
+    /// Takes the message that was asked for again off `batch`, if it is there, and gives its tag.
+    #[inline]
+    pub(super) fn take_overlap(&mut self, batch: &mut Batch) -> Result<Option<u64>> {
+        if !std::mem::take(&mut self.is_overlapping) {
+            return Ok(None);
+        }
+        // Retention may have removed it.
+        let is_last = |it: &Received| it.stream_offset().map(|at| at + 1) == self.next_offset;
+        let Some((tag, message)) = batch.clone().next().filter(|(_, it)| is_last(it)) else {
+            return Ok(None);
+        };
+        if fingerprint(&message) != self.fingerprint {
+            let message = "the stream was deleted and created again";
+            return Err(Error::new(ErrorKind::NotFound, message).about(&self.options.queue));
+        }
+        batch.next();
+        Ok(Some(tag))
+    }
+
     pub(super) fn note_delivered(&mut self, batch: &Batch) {
         if self.source == Source::Queue {
             return;
         }
-        match batch.newest().stream_offset() {
-            Some(offset) => self.next_offset = Some(offset + 1),
+        let newest = batch.newest();
+        match newest.stream_offset() {
+            Some(offset) => {
+                (self.next_offset, self.fingerprint) = (Some(offset + 1), fingerprint(&newest))
+            }
             None if self.source == Source::Unknown => _ = self.stop_guessing_offset(),
             None => {}
         }
@@ -128,4 +163,11 @@ impl Subscription {
     pub(super) fn is_redelivered_to(&self) -> bool {
         !self.options.no_ack && self.next_offset.is_none()
     }
+}
+
+/// Of the body alone, since another version of the broker may convert the properties otherwise.
+fn fingerprint(message: &Received) -> u64 {
+    let (body, mut hasher) = (message.body(), DefaultHasher::new());
+    (body.len(), &body[..body.len().min(FINGERPRINT_BYTES)]).hash(&mut hasher);
+    hasher.finish()
 }

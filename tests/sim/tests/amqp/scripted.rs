@@ -163,6 +163,31 @@ fn channels_are_limited_and_reused_and_an_idle_one_for_get_is_closed() {
 }
 
 #[test]
+fn a_reply_is_not_read_at_the_cost_of_a_consumers_hard_bound() {
+    simulate(0..3, async |sim| {
+        let (_broker, client) = start(&sim, Cluster::new(1), |config| config).await?;
+        client.declare_queue("q").await?;
+        client.producer("q").await?.send_batch([&[7; 20_000]; 200]).await.await?;
+        let mut consumer =
+            client.consumer("q").max_unread_bytes(1).max_buffered_bytes(100_000).await?;
+        sim.sleep(SECOND).await;
+        for _ in 0..50 {
+            // The model answers ahead of most of its backlog, so the first ones may succeed.
+            _ = client.inspect_queue("q").await;
+        }
+        check::within_bound("unread bytes", client.statistics().unread_bytes, 1_000_000)?;
+        assert_eq!(client.inspect_queue("q").await.unwrap_err().kind(), ErrorKind::Timeout);
+
+        for _ in 0..200 {
+            consumer.next_timeout(SECOND).await.unwrap()?.ack();
+        }
+        assert_eq!(client.inspect_queue("q").await?.messages, 0);
+        assert_eq!(client.statistics().recoveries, 0);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_dropped_get_puts_its_message_back() {
     simulate(0..10, async |sim| {
         let (_broker, client) = start(&sim, Cluster::new(1), |config| config).await?;

@@ -17,6 +17,7 @@ scenarios!([model, rabbitmq]:
     what_cannot_be_restored_is_reported_and_costs_nothing_else,
     what_was_deleted_or_forgotten_stays_away,
     a_stream_consumer_resumes_with_no_gap_or_duplicate,
+    a_stream_that_was_created_again_ends_its_consumer,
     offsets_copied_into_a_queue_do_not_stop_its_consumer,
     a_late_answer_reaches_no_other_request_and_is_undone,
     without_recovery_a_loss_ends_everything_with_its_cause,
@@ -183,6 +184,39 @@ async fn a_stream_consumer_resumes_with_no_gap_or_duplicate(
     proxy.cut();
     send_all(&other, &stream, &["4"]).await?;
     assert_eq!(receive(&mut from_first, 4).await?, ["1", "2", "3", "4"]);
+
+    // The message that is read again to recognise the stream must not use up the prefetch.
+    let mut single = client.consumer(&stream).start(Offset::At(4)).prefetch(1).await?;
+    assert_eq!(receive(&mut single, 1).await?, ["4"]);
+    proxy.cut();
+    send_all(&other, &stream, &["5"]).await?;
+    assert_eq!(receive(&mut single, 1).await?, ["5"]);
+    Ok(client.close().await?)
+}
+
+async fn a_stream_that_was_created_again_ends_its_consumer(rt: Runtime, broker: Broker) -> Outcome {
+    let (proxy, config) = broker.behind_proxy();
+    let (client, other) = (rt.connect(config).await?, broker.connect(rt).await?);
+    let stream = other.declare_queue(unique("stream")).stream().await?.name;
+    send_all(&other, &stream, &["old 0", "old 1"]).await?;
+    let mut consumer = client.consumer(&stream).start(Offset::First).await?;
+    receive(&mut consumer, 2).await?;
+    proxy.refuse();
+    proxy.cut();
+    other.delete_queue(&stream).await?;
+    other.declare_queue(&stream).stream().await?;
+    send_all(&other, &stream, &["new 0"]).await?;
+    let mut changes = client.state_changes();
+    proxy.heal();
+    await_state(&mut changes, |it, state| {
+        matches!((it, state), (Subject::Consumer(_), State::Connected(_)))
+    })
+    .await;
+    assert_quiet(&mut consumer).await;
+
+    send_all(&other, &stream, &["new 1", "new 2"]).await?;
+    fails(consumer.next().await.unwrap(), NotFound, "deleted and created again");
+    assert!(consumer.next().await.is_none());
     Ok(client.close().await?)
 }
 
