@@ -1,5 +1,6 @@
 //! The command line, and the rounds of child processes that it asks for.
 
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::{env, fs};
@@ -19,7 +20,7 @@ Runs the headline cells, or every cell whose name (as in --list) contains a FILT
   --matrix       also run the matrix of interfaces, bodies, features and loads
   --quick        one round of a few messages: checks the results, and judges no speed
   --rounds N     rounds for each cell (3)
-  --client TEXT  only the clients whose name contains TEXT
+  --client TEXT  only the clients whose name contains TEXT, or one of A|B
   --write        put the tables and charts in docs/performance.md
   --strict       exit with status 2 if a target is missed
   --list         print the names of the cells instead of running them
@@ -56,7 +57,8 @@ pub fn main(protocols: &[Protocol]) -> Result<ExitCode> {
         let chosen: Vec<_> = cells.iter().filter(|cell| options.wants(protocol, cell)).collect();
         chosen_cells += chosen.len();
         if list {
-            chosen.iter().for_each(|cell| println!("{} {}", protocol.name, cell.name));
+            let print = |cell: &&Cell| writeln!(io::stdout(), "{} {}", protocol.name, cell.name);
+            chosen.iter().try_for_each(print)?;
         } else if !chosen.is_empty() {
             misses += run_protocol(protocol, &cells, &chosen, &options)?;
         }
@@ -151,7 +153,7 @@ fn run_cell<'c>(cell: &'c Cell, base: &Order, options: &Options) -> Result<Outco
     let clients = || cell.clients.iter().enumerate();
     let largest = clients().max_by_key(|(_, client)| client.times).map_or(0, |(at, _)| at);
     let shared = Order { client: largest, ..base.clone() };
-    let mut turns: Vec<_> = clients().filter(|(_, c)| c.name.contains(&options.client)).collect();
+    let mut turns: Vec<_> = clients().filter(|(_, c)| options.client.split('|').any(|text| c.name.contains(text))).collect();
     let mut samples = vec![Vec::new(); cell.clients.len()];
     run_hook(&cell.hooks.before_all, &shared)?;
     for round in 1..=options.rounds {
