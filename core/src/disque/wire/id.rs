@@ -34,8 +34,14 @@ impl JobId {
     pub(in crate::disque) const MAX_BYTES: usize = 55;
 
     /// The id spelt by `text`: up to 55 printable ASCII characters, in any layout.
-    #[inline]
+    #[inline(always)]
     pub fn from_bytes(text: &[u8]) -> Result<Self, Malformed> {
+        // With the usual length known, the check and the copy become a few wide instructions.
+        <&[u8; 40]>::try_from(text).map_or_else(|_| Self::parse(text), |usual| Self::parse(usual))
+    }
+
+    #[inline(always)]
+    fn parse(text: &[u8]) -> Result<Self, Malformed> {
         let is_printable = text.iter().fold(true, |all, byte| all & byte.is_ascii_graphic());
         if !is_printable || !(1..=Self::MAX_BYTES).contains(&text.len()) {
             return Err(Malformed("a job id is not 1 to 55 printable ASCII characters"));

@@ -62,7 +62,7 @@ impl<'a> Scanner<'a> {
         self.position
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn head(&mut self) -> Result<Head, Stop> {
         match self.take(1)?[0] {
             b'+' => Ok(Head::Simple),
@@ -83,7 +83,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// A simple or a bulk string: commands and editions differ.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn text(&mut self, max_bytes: usize) -> Result<&'a [u8], Stop> {
         match self.head()? {
             Head::Simple => self.line(max_bytes),
@@ -115,13 +115,25 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    #[inline]
+    /// Nearly every number is a short length or count, which needs no search for its end.
+    #[inline(always)]
     fn number(&mut self) -> Result<i64, Stop> {
+        let digits = match self.bytes[self.position..] {
+            [_, b'\r', b'\n', ..] => 1,
+            [_, _, b'\r', b'\n', ..] => 2,
+            [_, _, _, b'\r', b'\n', ..] => 3,
+            _ => return self.any_number(),
+        };
+        let number = parse_integer(self.payload(digits)?);
+        number.map_or_else(|| Stop::malformed("a number is not one"), Ok)
+    }
+
+    fn any_number(&mut self) -> Result<i64, Stop> {
         let number = parse_integer(self.line("-9223372036854775808".len())?);
         number.map_or_else(|| Stop::malformed("a number is not one"), Ok)
     }
 
-    #[inline]
+    #[inline(always)]
     fn length(&mut self, max: usize) -> Result<Option<usize>, Stop> {
         match self.number()? {
             -1 => Ok(None),
@@ -131,7 +143,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn parse_integer(text: &[u8]) -> Option<i64> {
     let (sign, digits) = text.strip_prefix(b"-").map_or((1, text), |digits| (-1, digits));
     digits.first()?;
