@@ -28,15 +28,17 @@ scenarios!([model, rabbitmq] on [smol]:
 async fn every_property_and_header_type_arrives_as_written(rt: Runtime, broker: Broker) -> Outcome {
     let client = broker.connect(rt).await?;
     let queue = client.temporary_queue().await?.name;
-    client.bind_queue(&queue, "amq.fanout").await?;
+    let exchange = unique("exchange");
+    client.declare_exchange(&exchange, ExchangeKind::Fanout).await?;
+    client.bind_queue(&queue, &exchange).await?;
     let message = Message::new("{}").routing_key(b"\xffkey").properties(every_property());
-    client.producer(Target::exchange("amq.fanout")).await?.send(message).await?.await?;
+    client.producer(Target::exchange(&exchange)).await?.send(message).await?.await?;
 
     let delivery = next(&mut client.consumer(&queue).await?).await?.detach();
     assert_eq!(delivery.properties()?, every_property());
     assert_eq!(
         (delivery.exchange(), delivery.routing_key()),
-        ("amq.fanout".into(), b"\xffkey".into())
+        (exchange.as_str().into(), b"\xffkey".into())
     );
     assert_eq!((delivery.body_bytes(), delivery.is_redelivered()), ("{}".into(), false));
     Ok(client.close().await?)
