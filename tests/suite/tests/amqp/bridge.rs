@@ -64,9 +64,14 @@ async fn the_order_bridge_moves_each_order_once_through_kills_and_cuts(
     to_streams.heal();
     until_it_holds(rt, &queues, &inbox, ROUND).await;
 
-    // Killed with orders that are stored and not acknowledged.
+    // Stored orders can be read before the service has their confirms. It has them all by the
+    // time that it rejects the next order.
     service = start();
     read(ROUND).await?;
+    producer.send("no headers").await?.await?;
+    until_it_holds(rt, &queues, &rejects, 1).await;
+
+    // Killed with orders that are stored and not acknowledged.
     to_streams.hold(Flow::ToClient);
     place_orders().await?;
     read(1).await?;
@@ -79,7 +84,6 @@ async fn the_order_bridge_moves_each_order_once_through_kills_and_cuts(
     place_orders().await?;
     to_queues.cut();
     to_streams.cut();
-    producer.send("no headers").await?.await?;
     place_orders().await?;
     read(3 * ROUND - 1).await?;
 
@@ -89,7 +93,6 @@ async fn the_order_bridge_moves_each_order_once_through_kills_and_cuts(
         expected.entry(format!("{name}-{partition}")).or_default().push(number);
     }
     assert_eq!(found, expected);
-    rt.until(async || queues.inspect_queue(&rejects).await.is_ok_and(|it| it.messages > 0)).await;
-    assert_eq!(drain(&queues, &rejects).await?[0], "no headers");
+    assert_eq!(drain(&queues, &rejects).await?, ["no headers"]);
     Ok(())
 }
