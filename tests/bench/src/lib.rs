@@ -41,6 +41,8 @@ fn memory_cells() -> Vec<Cell> {
         amqp::memory_cells(),
         #[cfg(feature = "nsq")]
         nsq::memory_cells(),
+        #[cfg(feature = "disque")]
+        disque::memory_cells(),
         #[cfg(feature = "stream")]
         simulator::cells(),
     ];

@@ -1,10 +1,12 @@
 //! Disque: adding jobs, and fetching and acknowledging them, on one real node.
 
 mod clients;
+mod machine;
 
 use tickmq_suite::disque::{Node, is_installed};
 
 use self::clients::{limit_add, peer_add, peer_fetch, tickmq_add, tickmq_fetch};
+pub use self::machine::memory_cells;
 use crate::harness::{Cell, LIMIT, Load, Metric, Protocol, Result, Server, Size, Trial};
 
 /// The Disque benchmarks.

@@ -153,7 +153,9 @@ fn run_cell<'c>(cell: &'c Cell, base: &Order, options: &Options) -> Result<Outco
     let clients = || cell.clients.iter().enumerate();
     let largest = clients().max_by_key(|(_, client)| client.times).map_or(0, |(at, _)| at);
     let shared = Order { client: largest, ..base.clone() };
-    let mut turns: Vec<_> = clients().filter(|(_, c)| options.client.split('|').any(|text| c.name.contains(text))).collect();
+    let mut turns: Vec<_> = clients()
+        .filter(|(_, c)| options.client.split('|').any(|text| c.name.contains(text)))
+        .collect();
     let mut samples = vec![Vec::new(); cell.clients.len()];
     run_hook(&cell.hooks.before_all, &shared)?;
     for round in 1..=options.rounds {
