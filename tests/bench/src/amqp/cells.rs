@@ -3,7 +3,7 @@
 use super::{Feature, amqprs, lapin, limit, ours};
 use crate::harness::Metric::{Allocations, Cpu, Memory, P50, Rate};
 use crate::harness::Size::{Bytes, Mixed};
-use crate::harness::{Cell, LIMIT, Load, TICKMQ};
+use crate::harness::{Cell, LIMIT, Load, SHARED, TICKMQ};
 
 const LAPIN: &str = "lapin";
 const AMQPRS: &str = "amqprs";
@@ -25,7 +25,8 @@ fn headline() -> Vec<Cell> {
             .target(Cpu.at_most(0.4).of(AMQPRS))
             .target(Allocations.at_most(0.05)),
         publishing(Cell::headline("publish 16 kB", 60_000, Bytes(16_000)), PLAIN)
-            .target(Cpu.at_most(0.5).of(AMQPRS)),
+            .target(Cpu.at_most(0.5).of(AMQPRS))
+            .target(Cpu.at_most(0.5).of(AMQPRS).by(SHARED)),
         publishing(one_at_a_time.load(Load::OneAtATime), PLAIN).target(P50.at_most(1.1).of(LIMIT)),
     ]
 }
@@ -122,6 +123,7 @@ fn full_queues(cell: Cell, feature: Feature) -> Cell {
 fn with_publishers(cell: Cell, feature: Feature) -> Cell {
     empty_queues(cell, feature)
         .tickmq(async move |trial| ours::publish(trial, feature).await)
+        .shared(ours::publish_shared)
         .peer(LAPIN, async move |trial| lapin::publish(trial, feature).await)
         .peer(AMQPRS, async move |trial| amqprs::publish(trial, feature).await)
 }

@@ -20,6 +20,12 @@ pub(super) async fn publish(trial: &Trial, feature: Feature) -> Result<Sample> {
     finish(meter.stop(), client).await
 }
 
+pub(super) async fn publish_shared(trial: &Trial) -> Result<Sample> {
+    let client = connect(trial, Feature::None).await?;
+    let producer = producer(&client, trial).await?;
+    finish(trial.publish_shared(async |body| producer.send(body).await).await?, client).await
+}
+
 pub(super) async fn consume(trial: &Trial, feature: Feature) -> Result<Sample> {
     let (client, meter) = (connect(trial, feature).await?, trial.meter());
     let mut consumer = client.consumer(&trial.name).prefetch(PREFETCH).await?;

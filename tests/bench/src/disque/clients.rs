@@ -24,6 +24,13 @@ pub(super) async fn tickmq_add(trial: &Trial) -> Result<Sample> {
     Ok(meter.stop().statistics(client.statistics()))
 }
 
+pub(super) async fn tickmq_add_shared(trial: &Trial) -> Result<Sample> {
+    let client = connect(trial).await?;
+    let producer = client.producer(&trial.name).await?;
+    let sample = trial.publish_shared(async |body| producer.send(body).await).await?;
+    Ok(sample.statistics(client.statistics()))
+}
+
 pub(super) async fn tickmq_fetch(trial: &Trial) -> Result<Sample> {
     let client = connect(trial).await?;
     let (mut check, meter) = (trial.check(), trial.meter());

@@ -5,7 +5,7 @@ mod machine;
 
 use tickmq_suite::disque::{Node, is_installed};
 
-use self::clients::{limit_add, peer_add, peer_fetch, tickmq_add, tickmq_fetch};
+use self::clients::{limit_add, peer_add, peer_fetch, tickmq_add, tickmq_add_shared, tickmq_fetch};
 pub use self::machine::memory_cells;
 use crate::harness::{Cell, LIMIT, Load, Metric, Protocol, Result, Server, Size, Trial};
 
@@ -64,7 +64,7 @@ fn cells() -> Vec<Cell> {
 }
 
 fn adding(cell: Cell) -> Cell {
-    emptied(cell.plain_peer(PEER, peer_add).limit(limit_add))
+    emptied(cell.shared(tickmq_add_shared).plain_peer(PEER, peer_add).limit(limit_add))
 }
 
 /// Fetching what a trial added checks its count and order.

@@ -2,6 +2,8 @@
 
 use std::hint::black_box;
 
+use tickmq_core::bytes::Bytes;
+
 use super::Result;
 
 /// The sizes of [`Size::Mixed`], in turn: mostly small, with a long tail.
@@ -34,7 +36,7 @@ impl Size {
         (0..MIXED.len() as u64).map(|number| self.of(number)).sum::<usize>() / MIXED.len()
     }
 
-    fn max(self) -> usize {
+    pub(super) fn max(self) -> usize {
         (0..MIXED.len() as u64).map(|number| self.of(number)).max().unwrap_or(0)
     }
 }
@@ -62,6 +64,17 @@ impl Bodies {
         self.number += 1;
         &self.buffer[..self.size.of(self.number - 1)]
     }
+}
+
+/// The same for a program that holds its payloads as `Bytes`: overlapping slices of one buffer,
+/// which is as likely to be in the cache as that of [`Bodies`].
+pub(super) fn shared_bodies(size: Size, count: u64) -> impl Iterator<Item = Bytes> {
+    let numbers = 0..count + size.max().div_ceil(8) as u64;
+    let buffer = Bytes::from_iter(numbers.flat_map(u64::to_le_bytes));
+    (0..count).map(move |number| {
+        let start = 8 * number as usize;
+        buffer.slice(start..start + size.of(number))
+    })
 }
 
 /// Touches each received body, and checks the count, the lengths and the order.

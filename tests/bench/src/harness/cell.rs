@@ -3,12 +3,15 @@
 use std::any::Any;
 use std::fmt;
 
+use tickmq_core::buffer::WriteQueue;
 use tickmq_suite::Runtime;
 
 use super::{Bodies, Check, Meter, Metric, Result, Sample, Size, Target};
 
 /// The name of tickmq on tokio's current-thread runtime, which most targets are about.
 pub const TICKMQ: &str = "tickmq";
+/// The name of tickmq when it is given its bodies as `Bytes`, and not as borrowed slices.
+pub const SHARED: &str = "tickmq, from Bytes";
 /// The name of the bare socket loop.
 pub const LIMIT: &str = "limit";
 
@@ -184,6 +187,12 @@ impl Cell {
         job: impl AsyncFn(&Trial) -> Result<Sample> + 'static,
     ) -> Self {
         self.plain(name, move |trial| trial.runtime.block_on(job(trial)))
+    }
+
+    /// Adds tickmq as [`SHARED`], if the bodies are large enough to be kept by reference.
+    pub fn shared(self, job: impl AsyncFn(&Trial) -> Result<Sample> + 'static) -> Self {
+        let is_large = self.size.max() >= WriteQueue::SHARE_FROM_BYTES;
+        if is_large { self.variant(SHARED, job) } else { self }
     }
 
     /// Adds a peer, on tokio's current-thread runtime.

@@ -5,9 +5,12 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
+use tickmq_core::Confirm;
+use tickmq_core::bytes::Bytes;
 
+use super::bodies::shared_bodies;
 use super::ticker::Ticker;
-use super::{Load, Meter, Result, Trial};
+use super::{Load, Meter, Result, Sample, Trial};
 
 /// The most messages that a publisher leaves unconfirmed.
 pub const WINDOW: usize = 10_000;
@@ -78,5 +81,16 @@ impl Trial {
             }
         }
         Ok(())
+    }
+
+    /// Measures [`publish`](Self::publish) with bodies that tickmq can keep without a copy.
+    pub async fn publish_shared(
+        &self,
+        mut send: impl AsyncFnMut(Bytes) -> tickmq_core::Result<Confirm>,
+    ) -> Result<Sample> {
+        let (mut bodies, mut meter) = (shared_bodies(self.size, self.messages), self.meter());
+        let send = async |_: &[u8]| Ok(send(bodies.next().ok_or("no body is left")?).await?);
+        self.publish(&mut meter, send).await?;
+        Ok(meter.stop())
     }
 }

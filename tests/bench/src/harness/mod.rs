@@ -15,7 +15,7 @@ mod target;
 mod ticker;
 
 pub use bodies::{Bodies, Check, Size};
-pub use cell::{Cell, LIMIT, Load, Protocol, Server, TICKMQ, Trial, tickmq_on};
+pub use cell::{Cell, LIMIT, Load, Protocol, SHARED, Server, TICKMQ, Trial, tickmq_on};
 pub use load::WINDOW;
 pub use meter::{Meter, Sample};
 pub use runner::main;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Cell, LIMIT, Load, Sample, TICKMQ};
+use super::{Cell, LIMIT, Load, SHARED, Sample, TICKMQ};
 
 /// A figure of one trial.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -126,6 +126,10 @@ pub(super) struct Verdict {
     pub(super) is_met: bool,
 }
 
+fn whose(client: &str) -> String {
+    if client == TICKMQ { String::new() } else { format!(" ({client})") }
+}
+
 /// The samples of one cell: a list for each of its clients, empty if that was left out.
 pub(super) struct Outcome<'c> {
     pub(super) cell: &'c Cell,
@@ -147,7 +151,13 @@ impl Outcome<'_> {
     pub(super) fn verdicts(&self) -> Vec<Verdict> {
         let own = self.cell.targets.iter().filter_map(|target| self.judge(target));
         let is_throughput = !self.cell.is_headline && self.cell.load == Load::FlatOut;
-        let general = is_throughput.then(|| [self.cpu_against_peers(), self.rate_against_peers()]);
+        let general = is_throughput.then(|| {
+            [
+                self.cpu_against_peers(TICKMQ),
+                self.cpu_against_peers(SHARED),
+                self.rate_against_peers(),
+            ]
+        });
         own.chain(general.into_iter().flatten().flatten()).collect()
     }
 
@@ -163,21 +173,20 @@ impl Outcome<'_> {
             }
             None => (metric.show(bound), metric.show(value)),
         };
-        let whose = if client == TICKMQ { String::new() } else { format!(" ({client})") };
         let (sign, is_met) =
             if is_floor { ('≥', value >= bound) } else { ('≤', value <= bound) };
         Some(Verdict {
-            target: format!("{}{whose} {sign} {limit}", metric.label()),
+            target: format!("{}{} {sign} {limit}", metric.label(), whose(client)),
             measured,
             is_met,
         })
     }
 
-    fn cpu_against_peers(&self) -> Option<Verdict> {
+    fn cpu_against_peers(&self, client: &str) -> Option<Verdict> {
         let (peer, peer_cpu) = self.peers(Metric::Cpu).min_by(|a, b| a.1.total_cmp(&b.1))?;
-        let cpu = self.median(TICKMQ, Metric::Cpu)?;
+        let cpu = self.median(client, Metric::Cpu)?;
         let mut verdict = Verdict {
-            target: format!("CPU ≤ 0.5x {peer}"),
+            target: format!("CPU{} ≤ 0.5x {peer}", whose(client)),
             measured: digits(cpu / peer_cpu) + "x",
             is_met: cpu <= peer_cpu / 2.0,
         };

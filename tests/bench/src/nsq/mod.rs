@@ -84,6 +84,7 @@ fn cells() -> Vec<Cell> {
         cells.extend([
             publishing(Cell::matrix(format!("publish {name}"), messages, size))
                 .tickmq(publish.clone())
+                .shared(ours::publish_shared)
                 .peer(PEER, peer::publish)
                 .limit(limit::publish_pipelined),
             consuming(Cell::matrix(format!("consume {name}"), messages, size))

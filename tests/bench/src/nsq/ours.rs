@@ -26,12 +26,19 @@ pub(super) fn publish(link: Link) -> impl AsyncFn(&Trial) -> Result<Sample> + Cl
     }
 }
 
+pub(super) async fn publish_shared(trial: &Trial) -> Result<Sample> {
+    let client = connect(trial, Link::Plain).await?;
+    let producer = client.producer(&trial.name).await?;
+    let sample = trial.publish_shared(async |body| producer.send(body).await).await?;
+    Ok(sample.statistics(client.statistics()))
+}
+
 pub(super) fn consume(link: Link) -> impl AsyncFn(&Trial) -> Result<Sample> + Clone {
     async move |trial| {
         let client = connect(trial, link).await?;
         let mut check = Check::any_order(trial.size, trial.messages);
-        let meter = trial.meter();
         let mut consumer = client.consumer(&trial.name, CHANNEL).await?;
+        let meter = trial.meter();
         while check.wants_more() {
             let delivery = consumer.next().await.ok_or("the consumer ended")??;
             check.body(delivery.body())?;

@@ -186,6 +186,7 @@ fn growth() -> Vec<Cell> {
 /// Adds every client that can publish with `feature`.
 fn publishing(cell: Cell, feature: Feature) -> Cell {
     let cell = fresh_streams(cell, feature).tickmq(async move |t| ours::publish(t, feature).await);
+    let cell = cell.shared(ours::publish_shared);
     let has_limit = feature == Feature::None && !cell.is_paced();
     let cell = with_peer(cell, feature, async move |trial| peer::publish(trial, feature).await);
     if has_limit { cell.limit(limit::publish) } else { cell }

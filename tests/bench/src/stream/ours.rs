@@ -39,6 +39,12 @@ pub(super) async fn publish(trial: &Trial, feature: Feature) -> Result<Sample> {
     finish(meter.stop(), client).await
 }
 
+pub(super) async fn publish_shared(trial: &Trial) -> Result<Sample> {
+    let client = connect(trial, Feature::None).await?;
+    let producer = client.producer(&trial.name).await?;
+    finish(trial.publish_shared(async |body| producer.send(body).await).await?, client).await
+}
+
 pub(super) async fn consume(trial: &Trial, feature: Feature) -> Result<Sample> {
     let client = connect(trial, feature).await?;
     let builder = client.consumer(&trial.name);
