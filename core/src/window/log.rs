@@ -43,7 +43,9 @@ impl Log {
     /// Drops the segments that end at or before `position`.
     pub(super) fn release(&mut self, position: u64) {
         self.seal_through(position);
-        self.sealed.drain(..self.sealed.partition_point(|&(_, end)| end <= position));
+        // A binary search would miss the cache at each step, for the sake of a few segments.
+        let released = self.sealed.iter().take_while(|&&(_, end)| end <= position).count();
+        self.sealed.drain(..released);
     }
 
     /// Gives the pooled segments of an empty log back to the allocator.
