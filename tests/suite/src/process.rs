@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 
 use crate::unique;
 
@@ -60,6 +60,11 @@ impl Process {
     /// Stops the server in its tracks. Its connections stay open.
     pub fn freeze(&self) {
         self.signal(Signal::STOP);
+        // Its threads run on until one of them has had a turn to take the signal.
+        if let Some((child, _)) = &self.state().running {
+            let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            waitid(WaitId::Pid(Pid::from_child(child)), options).expect("the server's state");
+        }
     }
 
     /// Lets a frozen server go on.

@@ -11,16 +11,19 @@ use tickmq_suite::{Outcome, Runtime, scenarios};
 use crate::brokers::Broker;
 use crate::fixtures::*;
 
-scenarios!([model, own_rabbitmq] on [tokio_multi]: a_frozen_broker_is_noticed_and_work_resumes);
-scenarios!([model]: a_restart_in_mid_flow_loses_nothing, an_alarm_stops_publishers_and_no_consumer);
+scenarios!([model]:
+    a_frozen_broker_is_noticed_and_work_resumes,
+    a_restart_in_mid_flow_loses_nothing,
+    an_alarm_stops_publishers_and_no_consumer,
+);
 
 mod real {
     use super::*;
 
-    scenarios!([own_rabbitmq] on [tokio_current]:
-        a_restart_in_mid_flow_loses_nothing,
-        an_alarm_stops_publishers_and_no_consumer,
-    );
+    // They take turns at one node, so the runtimes share them out.
+    scenarios!([own_rabbitmq] on [tokio_multi, blocking]: a_frozen_broker_is_noticed_and_work_resumes);
+    scenarios!([own_rabbitmq] on [tokio_current]: a_restart_in_mid_flow_loses_nothing);
+    scenarios!([own_rabbitmq] on [smol, async_std]: an_alarm_stops_publishers_and_no_consumer);
     scenarios!([rabbitmq] on [smol]: a_users_limits_are_named_and_end_no_consumer);
 }
 
@@ -63,8 +66,6 @@ async fn a_frozen_broker_is_noticed_and_work_resumes(rt: Runtime, broker: Broker
     let mut changes = client.state_changes();
 
     broker.set_frozen(true);
-    // On a busy machine a process runs on for a moment after it is told to stop.
-    rt.sleep(QUIET).await;
     let (confirm, asked) =
         (producer.send("patient").await?, rt.spawn(client.inspect_queue(&queue)));
     let is_noticed = |_: &_, is: &State| matches!(is, State::Recovering(_));
