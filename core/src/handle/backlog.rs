@@ -7,12 +7,15 @@ use std::time::Duration;
 /// A sender that is faster than the socket keeps its window full of unwritten messages, which have
 /// left the cache by the time the system copies them. It has to wait either way, so once it has
 /// filled the window like that, it waits for the socket before each further batch.
+/// Only a lone sender is paced: every transmit would wake all of a crowd, for a few of them to go.
 #[derive(Debug, Default)]
 pub(super) struct Backlog {
     bytes: usize,
     /// The driver's count of transmits when `bytes` was zero.
     transmits: u64,
     is_paced: bool,
+    /// A send waits for the next transmit.
+    is_awaited: bool,
 }
 
 impl Backlog {
@@ -25,9 +28,16 @@ impl Backlog {
     #[inline]
     pub(super) fn is_long(&mut self, transmits: u64) -> bool {
         if self.transmits != transmits {
-            (self.transmits, self.bytes) = (transmits, 0);
+            (self.transmits, self.bytes, self.is_awaited) = (transmits, 0, false);
         }
         self.is_paced && self.bytes >= Self::BATCH_BYTES
+    }
+
+    /// Whether a send that found the backlog long is the only one, and so is to wait.
+    pub(super) fn admits_waiter(&mut self, has_waited: bool) -> bool {
+        let is_taken = std::mem::replace(&mut self.is_awaited, true);
+        self.is_paced = has_waited || !is_taken;
+        self.is_paced
     }
 
     #[inline]

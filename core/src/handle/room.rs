@@ -59,7 +59,10 @@ impl<R: Router> RoomWait<R> {
         }
         let step = sender.handle().with(|core| {
             let ledger = ledger(&mut core.ledgers, sender.id());
-            if ledger.backlog.is_long(core.transmits) && self.place().is_none() {
+            if ledger.backlog.is_long(core.transmits)
+                && self.place().is_none()
+                && ledger.backlog.admits_waiter(self.waiting.is_some())
+            {
                 ledger.budget.refill();
                 core.awaiting_transmit.register(cx.waker());
                 return Step::BehindSocket;

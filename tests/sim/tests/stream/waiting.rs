@@ -13,6 +13,15 @@ use tickmq_sim::{Fault, Network, check, simulate};
 
 use crate::fixtures::*;
 
+async fn counted<T>(polls: Rc<Cell<u64>>, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    poll_fn(|cx| {
+        polls.set(polls.get() + 1);
+        work.as_mut().poll(cx)
+    })
+    .await
+}
+
 #[test]
 fn a_flood_is_paced_by_the_socket_and_has_its_whole_window_when_that_stalls() {
     simulate(0..1, async |sim| {
@@ -48,6 +57,30 @@ fn a_flood_is_paced_by_the_socket_and_has_its_whole_window_when_that_stalls() {
 }
 
 #[test]
+fn a_crowd_of_flooding_tasks_is_not_woken_for_every_write() {
+    simulate(0..1, async |sim| {
+        sim.set_network(Network::STEADY);
+        let (_broker, client) = connect(&sim, Cluster::new(1)).await?;
+        let limits = SendLimits { max_bytes: 4 << 20, ..SendLimits::default() };
+        let producer = client.producer(STREAM).limits(limits).await?;
+        let polls = Rc::new(Cell::new(0));
+        let tasks = [(); 200].map(|()| {
+            let producer = producer.clone();
+            sim.spawn(counted(polls.clone(), async move {
+                for _ in 0..10 {
+                    producer.send(&[7; 32_000]).await?;
+                }
+                producer.flush().await
+            }))
+        });
+        for task in tasks {
+            task.await?;
+        }
+        Ok(check::within_bound("polls", polls.get(), 10_000)?)
+    });
+}
+
+#[test]
 fn a_thousand_tasks_that_send_and_flush_go_in_turn_and_are_each_polled_a_few_times() {
     simulate(0..1, async |sim| {
         sim.set_network(Network::STEADY);
@@ -57,18 +90,11 @@ fn a_thousand_tasks_that_send_and_flush_go_in_turn_and_are_each_polled_a_few_tim
         broker.inject(Fault::Freeze(0));
         let (polls, mut tasks) = (Rc::new(Cell::new(0)), Vec::new());
         for number in numbers(0..1000) {
-            let (producer, polls) = (producer.clone(), polls.clone());
-            tasks.push(sim.spawn(async move {
-                let mut work = pin!(async {
-                    producer.send(number).await?;
-                    producer.flush().await
-                });
-                poll_fn(|cx| {
-                    polls.set(polls.get() + 1);
-                    work.as_mut().poll(cx)
-                })
-                .await
-            }));
+            let producer = producer.clone();
+            tasks.push(sim.spawn(counted(polls.clone(), async move {
+                producer.send(number).await?;
+                producer.flush().await
+            })));
             sim.sleep(MILLISECOND / 10).await;
         }
         broker.heal_all();
