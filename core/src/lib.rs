@@ -32,9 +32,12 @@ pub mod window;
 mod backoff;
 mod endpoint;
 mod error;
+#[cfg(any(feature = "stream", feature = "amqp"))]
+mod rabbitmq;
 mod secret;
 #[cfg(any(feature = "stream", feature = "amqp", feature = "nsq", feature = "disque"))]
 mod setters;
+mod settlement;
 mod state;
 mod statistics;
 mod tls;
@@ -47,6 +50,7 @@ pub use error::{Error, ErrorKind, Fate, Result};
 #[cfg(feature = "client")]
 pub use handle::{Confirm, Confirms, Operation, StateChanges};
 pub use secret::Secret;
+pub use settlement::Settlement;
 pub use state::{State, StateChange, Subject};
 pub use statistics::Statistics;
 pub use tls::Tls;

@@ -18,7 +18,8 @@ pub struct Statistics {
     pub delivered: u64,
     /// Bytes received that the application has not taken yet.
     pub unread_bytes: u64,
-    /// Interruptions that the client set out to repair.
+    /// Interruptions that the client set out to repair. A lost connection is one, however many
+    /// producers and consumers it served.
     pub recoveries: u64,
     /// Connections that are open now.
     pub connections: u64,

@@ -170,7 +170,7 @@ fn decode(text: &str, part: &str) -> Result<String> {
     decoded.map(String::from).map_err(not_text)
 }
 
-fn invalid(why: &str) -> Error {
+pub(crate) fn invalid(why: &str) -> Error {
     Error::invalid(format!("invalid URL: {why}"))
 }
 

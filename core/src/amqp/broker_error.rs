@@ -8,7 +8,7 @@ use crate::{Error, ErrorKind};
 /// ```
 /// # use tickmq_core::{Error, amqp::BrokerError};
 /// fn is_locked(error: &Error) -> bool {
-///     error.detail::<BrokerError>().is_some_and(|said| said.code == BrokerError::RESOURCE_LOCKED)
+///     BrokerError::code_of(error) == Some(BrokerError::RESOURCE_LOCKED)
 /// }
 /// ```
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -48,7 +48,7 @@ impl BrokerError {
     }
 
     /// The code behind `error`, if the broker is behind it.
-    pub(super) fn code_of(error: &Error) -> Option<u16> {
+    pub fn code_of(error: &Error) -> Option<u16> {
         error.detail::<Self>().map(|said| said.code)
     }
 

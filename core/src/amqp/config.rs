@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::wire::DEFAULT_MAX_NESTING;
+use crate::rabbitmq::Login;
 use crate::setters::setters;
 use crate::url::{Scheme, Url};
 use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
@@ -53,18 +54,12 @@ pub struct Config {
     pub(super) max_nesting: usize,
 }
 
-#[derive(Debug, Clone)]
-pub(super) enum Login {
-    Plain { user: String, password: Secret },
-    External,
-}
-
 impl Config {
     /// The defaults for one broker: the user `guest` in the virtual host `/`, without TLS.
     pub fn new(endpoint: Endpoint) -> Self {
         Self {
             endpoints: vec![endpoint],
-            login: Login::Plain { user: "guest".into(), password: "guest".into() },
+            login: Login::guest(),
             virtual_host: "/".into(),
             tls: None,
             connection_name: None,
@@ -93,10 +88,7 @@ impl Config {
         let mut url = Url::parse(url, &SCHEMES)?;
         let mut config = Self::new(url.endpoints[0].clone());
         config.tls = url.scheme.tls.then(Tls::default);
-        if url.user.is_some() || url.password.is_some() {
-            let password = url.password.take().unwrap_or_else(|| "guest".into());
-            config = config.credentials(url.user.take().unwrap_or_default(), password);
-        }
+        config.login = Login::take_from(&mut url);
         if let Some(seconds) = url.take_number("heartbeat")? {
             config.heartbeat = Duration::from_secs(seconds);
         }
@@ -209,23 +201,9 @@ impl Config {
         } else if self.virtual_host.len() > 255 {
             "the virtual host's name is longer than 255 bytes"
         } else {
-            return self.login.validate();
+            return self.login.validate(self.tls.as_ref());
         };
         Err(Error::invalid(fault))
-    }
-}
-
-impl Login {
-    fn validate(&self) -> Result<()> {
-        match self {
-            // NUL separates the parts of a PLAIN response.
-            Self::Plain { user, password }
-                if user.contains('\0') || password.expose().contains(&0) =>
-            {
-                Err(Error::invalid("a user name or password cannot hold a NUL byte"))
-            }
-            _ => Ok(()),
-        }
     }
 }
 

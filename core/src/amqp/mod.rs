@@ -47,9 +47,7 @@ pub use client::{
 };
 pub use config::Config;
 pub use connection::{Connection, ConnectionEvent, Reply, Tuning};
-pub use machine::{
-    Answer, ClientMachine, Event, Generation, Receipt, Requeue, Settlement, Verdict,
-};
+pub use machine::{Answer, ClientMachine, Event, Generation, Receipt, Requeue, Verdict};
 pub use message::{Message, Target};
 pub use options::{ConsumerOptions, Offset, ProducerOptions};
 pub use received::{Batch, Received};
@@ -57,3 +55,6 @@ pub use topology::{
     Binding, Destination, Exchange, ExchangeKind, Overflow, Queue, QueueInfo, Request,
 };
 pub use wire::{Array, Properties, Table, Text, Value};
+
+pub use crate::Settlement;
+pub use crate::rabbitmq::LeaderLocator;

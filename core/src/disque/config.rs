@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Strategy;
 use super::wire::{DEFAULT_MAX_NESTING, MAX_BULK_BYTES};
 use crate::setters::setters;
-use crate::url::{Scheme, Url};
+use crate::url::{self, Scheme, Url};
 use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
 
 const SCHEME: Scheme = Scheme { name: "disque", default_port: 7711, tls: false };
@@ -75,12 +75,12 @@ impl Config {
         let heartbeat = url.take_number("heartbeat")?.map(Duration::from_secs);
         url.refuse_other_options(&["heartbeat"])?;
         if url.user.is_some() {
-            return Err(Error::invalid(
-                "invalid URL: Disque has no users; write a password as disque://:password@host",
+            return Err(url::invalid(
+                "Disque has no users; write a password as disque://:password@host",
             ));
         }
         if url.path.is_some() {
-            return Err(Error::invalid("invalid URL: a Disque address has no path"));
+            return Err(url::invalid("a Disque address has no path"));
         }
         let mut config = Self::new(url.endpoints[0].clone());
         config.heartbeat = heartbeat.unwrap_or(config.heartbeat);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::wire::{Identify, SizeLimits};
 use crate::setters::setters;
-use crate::url::{Scheme, Url};
+use crate::url::{self, Scheme, Url};
 use crate::{Backoff, Endpoint, Error, ErrorKind, Result, Secret, Tls};
 
 const SCHEMES: [Scheme; 4] = [
@@ -86,17 +86,17 @@ impl Config {
                 "none" => Compression::None,
                 "snappy" => Compression::Snappy,
                 "deflate" => Compression::Deflate(6),
-                _ => return Err(invalid_url("the compression is snappy, deflate or none")),
+                _ => return Err(url::invalid("the compression is snappy, deflate or none")),
             };
         }
         url.refuse_other_options(&["heartbeat", "compression"])?;
         if url.path.is_some() {
-            return Err(invalid_url(
+            return Err(url::invalid(
                 "NSQ takes no path; name the topic in the producer or consumer",
             ));
         }
         if url.user.is_some() {
-            return Err(invalid_url("NSQ has no users; write a secret as nsq://:secret@host"));
+            return Err(url::invalid("NSQ has no users; write a secret as nsq://:secret@host"));
         }
         config.secret = url.password.filter(|secret| !secret.expose().is_empty());
         config.tls = url.scheme.tls.then(Tls::default);
@@ -257,8 +257,4 @@ pub(super) fn add_once(list: &mut Vec<Endpoint>, endpoint: Endpoint) {
     if !list.contains(&endpoint) {
         list.push(endpoint);
     }
-}
-
-fn invalid_url(why: &str) -> Error {
-    Error::invalid(format!("invalid URL: {why}"))
 }

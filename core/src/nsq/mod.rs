@@ -27,3 +27,5 @@ pub use machine::{
 pub use message::{Abandoned, Message};
 pub use options::{AutoTouch, ConsumerOptions};
 pub use wire::{ErrorCode, MessageId, ServerError};
+
+pub use crate::Settlement;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::message::Nesting;
+use crate::rabbitmq::Login;
 use crate::setters::setters;
 use crate::url::{Scheme, Url};
 use crate::{Backoff, Endpoint, Error, Result, Secret, Tls};
@@ -46,20 +47,6 @@ pub struct Config {
     pub(super) token_source: Option<super::client::TokenSource>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Login {
-    Plain {
-        user: String,
-        password: Secret,
-    },
-    /// PLAIN, with a password that has yet to be fetched.
-    #[cfg_attr(not(feature = "client"), allow(dead_code))]
-    AwaitingSecret {
-        user: String,
-    },
-    External,
-}
-
 /// How to reach a node that the cluster names.
 #[derive(Clone)]
 pub(super) enum Addressing {
@@ -74,7 +61,7 @@ impl Config {
         Self {
             endpoints: vec![endpoint],
             virtual_host: "/".to_owned(),
-            login: Login::Plain { user: "guest".to_owned(), password: "guest".into() },
+            login: Login::guest(),
             tls: None,
             connection_name: None,
             heartbeat: Duration::from_secs(10),
@@ -104,11 +91,8 @@ impl Config {
             url.take_number("heartbeat")?.map_or(config.heartbeat, Duration::from_secs);
         config.frame_max = url.take_number("frame_max")?.unwrap_or(config.frame_max);
         url.refuse_other_options(&["heartbeat", "frame_max"])?;
-        if url.user.is_some() || url.password.is_some() {
-            let password = url.password.unwrap_or_else(|| "guest".into());
-            config = config.credentials(url.user.unwrap_or_default(), password);
-        }
         Ok(Self {
+            login: Login::take_from(&mut url),
             endpoints: url.endpoints,
             virtual_host: url.path.unwrap_or(config.virtual_host),
             tls: url.scheme.tls.then(Tls::default),
@@ -190,33 +174,10 @@ impl Config {
         if self.connect_timeout.is_zero() || self.request_timeout.is_zero() {
             return Err(Error::invalid("a timeout must be above zero"));
         }
-        if self.login == Login::External && self.tls.is_none() {
-            return Err(Error::invalid("SASL EXTERNAL needs TLS with a client certificate"));
+        if self.nesting.max_depth == 0 {
+            return Err(Error::invalid("max_nesting must be above zero"));
         }
-        self.login.sasl_data().map(drop)
-    }
-}
-
-impl Login {
-    pub(super) fn mechanism(&self) -> &'static str {
-        if *self == Self::External { "EXTERNAL" } else { "PLAIN" }
-    }
-
-    pub(super) fn sasl_data(&self) -> Result<Secret> {
-        let Self::Plain { user, password } = self else { return Ok(Secret::default()) };
-        // NUL separates the parts, so one inside would move the boundary between them.
-        if user.contains('\0') || password.expose().contains(&0) {
-            return Err(Error::invalid("a user or password may not hold a NUL byte"));
-        }
-        Ok([&[][..], user.as_bytes(), password.expose()].join(&0).into())
-    }
-
-    pub(super) fn with_password(&self, password: Secret) -> Result<Self> {
-        let (Self::Plain { user, .. } | Self::AwaitingSecret { user }) = self else {
-            return Err(Error::invalid("SASL EXTERNAL has no secret to update"));
-        };
-        let login = Self::Plain { user: user.clone(), password };
-        login.sasl_data().map(|_| login)
+        self.login.validate(self.tls.as_ref())
     }
 }
 

@@ -33,8 +33,10 @@ pub use machine::{
 };
 pub use message::Message;
 pub use options::{
-    Batching, ConsumerOptions, CreditPolicy, Filter, FlowControl, Group, LeaderLocator,
-    ProducerOptions, StreamOptions, Tracking,
+    Batching, ConsumerOptions, CreditPolicy, Filter, FlowControl, Group, ProducerOptions,
+    StreamOptions, Tracking,
 };
 pub use routing::{Routing, hash_partition};
 pub use wire::{Code, Compression, Offset};
+
+pub use crate::rabbitmq::LeaderLocator;

@@ -16,6 +16,9 @@ use crate::buffer::WriteQueue;
 use crate::time::Time;
 use crate::{Error, Fate, Result, Statistics};
 
+/// Where a protocol has no frame for it, this long without a confirm makes a producer "blocked".
+pub const BLOCKED_AFTER: Duration = Duration::from_secs(2);
+
 /// With this many batches unanswered, a small one waits for the next confirm.
 const MAX_SMALL_BATCHES: usize = 4;
 const FULL_BATCH_BYTES: u64 = 128 << 10;

@@ -6,7 +6,7 @@ use tickmq_core::machine::{ConnId, ConsumerId, Machine};
 use tickmq_core::nsq::wire::Frame;
 use tickmq_core::nsq::wire::lookup::encode_answer;
 use tickmq_core::nsq::{AutoTouch, ConsumerOptions, ErrorCode, Event, Receipt, Source, Verdict};
-use tickmq_core::{Endpoint, ErrorKind, State};
+use tickmq_core::{Endpoint, ErrorKind, Settlement, State};
 
 use crate::script::{NOTHING, Script, encoded, error, message, url};
 
@@ -113,13 +113,14 @@ fn a_back_off_that_ends_without_a_connection_resumes_once_there_is_one() {
 fn a_delivery_settles_nothing_twice_or_on_a_later_connection() {
     let (mut script, [conn], _) = consuming(5, |_| {});
     let (old, copy) = (deliver(&mut script, conn, 1), deliver(&mut script, conn, 1));
-    assert!(script.machine.settle(copy, Verdict::Finish));
-    assert!(!script.machine.settle(copy, Verdict::Finish));
+    assert_eq!(script.machine.settle(copy, Verdict::Finish), Settlement::Accepted);
+    assert_eq!(script.machine.settle(copy, Verdict::Finish), Settlement::Stale);
     script.cut(conn);
     script.pass(SECOND);
     let conn = subscribe(&mut script);
     deliver(&mut script, conn, 1);
-    assert!(!script.machine.settle(old, Verdict::Finish) && !script.machine.touch(old));
+    let settlements = [script.machine.settle(old, Verdict::Finish), script.machine.touch(old)];
+    assert_eq!(settlements, [Settlement::Stale; 2]);
     assert_eq!(script.heard(conn), ["RDY 5"]);
 }
 
@@ -275,7 +276,8 @@ fn a_stuck_application_lets_its_messages_go_and_is_told_which_to_pass_over() {
 
     script.machine.discard(script.now, second);
     script.machine.discard(script.now + 20 * SECOND, third);
-    assert_eq!(script.heard(conn), ["REQ #2 0"], "the third has timed out, and may be back");
+    // The third has timed out, and may be back.
+    assert_eq!(script.heard(conn), ["RDY 2", "REQ #2 0", "RDY 1"]);
     let statistics = script.machine.consumer_statistics(consumer).unwrap();
     assert_eq!((statistics.stale, statistics.in_flight), (2, 1));
 }

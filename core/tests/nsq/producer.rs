@@ -170,7 +170,7 @@ fn an_nsqd_that_stops_answering_is_left_for_another_or_else_reported() {
             Event::State(change) => matches!(change.state, State::Blocked(_)).then_some(()),
             _ => None,
         });
-        assert_eq!(blocked.len(), 1 - dialled.len());
+        assert_eq!(blocked.len(), if dialled.is_empty() { 2 } else { 0 }, "connection, producer");
     }
 }
 
@@ -280,7 +280,8 @@ fn losing_a_discovered_nsqd_after_the_last_producer_closed_is_no_interruption() 
         Event::State(change) => Some(change.to_string()),
         _ => None,
     });
-    assert_eq!(changes, ["connection is at work with a:1", "producer for \"t\" is closed"]);
+    assert_eq!(changes.last().unwrap(), "producer for \"t\" is closed");
+    assert!(!changes.concat().contains("recovering"), "{changes:?}");
 }
 
 #[test]

@@ -165,8 +165,11 @@ impl ConsumerBuilder {
         self.set(|options| options.max_unread_bytes = bytes)
     }
 
-    /// With more than this and [`max_unread_bytes`](Self::max_unread_bytes) waiting, the client
-    /// stops reading even if replies and confirms then time out. 256 MiB by default.
+    /// The most that may wait while a reply or a confirm is due. 256 MiB by default, and never less
+    /// than [`max_unread_bytes`](Self::max_unread_bytes).
+    ///
+    /// Past it the consumer's deliveries go back to the queue, and it starts again with a lower
+    /// prefetch. A stream or an auto-delete queue is left unread instead, and the reply may time out.
     pub fn max_buffered_bytes(self, bytes: usize) -> Self {
         self.set(|options| options.max_buffered_bytes = bytes)
     }

@@ -9,6 +9,7 @@ use crate::amqp::{
     Answer, Binding, Destination, Exchange, ExchangeKind, Overflow, Queue, QueueInfo, Request,
     Value,
 };
+use crate::rabbitmq::LeaderLocator;
 
 /// The conditions on deleting a queue.
 #[derive(Debug, Clone)]
@@ -256,13 +257,13 @@ impl Builder<Queue> {
     }
 
     /// How many replicas a quorum queue starts with.
-    pub fn quorum_group_size(self, replicas: u32) -> Self {
+    pub fn quorum_group_size(self, replicas: u16) -> Self {
         self.number("x-quorum-initial-group-size", replicas)
     }
 
-    /// Puts its leader on the node that has the fewest, instead of on the client's.
-    pub fn balanced_leader(self) -> Self {
-        self.argument("x-queue-leader-locator", "balanced")
+    /// Where its leader starts.
+    pub fn leader_locator(self, locator: LeaderLocator) -> Self {
+        self.argument("x-queue-leader-locator", locator.name())
     }
 
     /// How long a stream keeps messages.
@@ -281,7 +282,7 @@ impl Builder<Queue> {
     }
 
     /// How many replicas a stream starts with.
-    pub fn initial_cluster_size(self, replicas: u32) -> Self {
+    pub fn initial_cluster_size(self, replicas: u16) -> Self {
         self.number("x-initial-cluster-size", replicas)
     }
 

@@ -32,6 +32,11 @@ pub struct Producer {
 
 impl Producer {
     sender_methods!();
+
+    /// The queue or exchange that it publishes to.
+    pub fn target(&self) -> &str {
+        self.sender.subject()
+    }
 }
 
 /// The future of [`Producer::send`].

@@ -2,9 +2,6 @@
 
 use std::time::Duration;
 
-use zeroize::Zeroizing;
-
-use crate::amqp::config::Login;
 use crate::amqp::wire::{Hidden, Method, PROTOCOL_HEADER, Table};
 use crate::amqp::{BrokerError, Config};
 use crate::{Error, ErrorKind, Result};
@@ -67,13 +64,7 @@ pub(super) fn log_in(
     offered: &[u8],
     send: impl FnOnce(&Method<'_>) -> Result<()>,
 ) -> Result<()> {
-    let (mechanism, response) = match &config.login {
-        Login::Plain { user, password } => {
-            ("PLAIN", [b"\0", user.as_bytes(), b"\0", password.expose()].concat())
-        }
-        Login::External => ("EXTERNAL", Vec::new()),
-    };
-    let response = Zeroizing::new(response);
+    let (mechanism, response) = (config.login.mechanism(), config.login.sasl_data()?);
     if !offered.split(|&byte| byte == b' ').any(|name| name == mechanism.as_bytes()) {
         let offered = offered.escape_ascii();
         let message = format!("the broker offers {offered} to log in with, and not {mechanism}");
@@ -98,7 +89,7 @@ pub(super) fn log_in(
     send(&Method::ConnectionStartOk {
         client_properties,
         mechanism: mechanism.into(),
-        response: Hidden(&response),
+        response: Hidden(response.expose()),
         locale: "en_US".into(),
     })
 }

@@ -3,16 +3,17 @@
 use super::acks::Acks;
 use super::channel::{Call, Lane, Owner, Step};
 use super::link::Side;
+use super::record::Record;
 use super::requests::Pending;
 use super::subscription::Subscription;
 use super::transaction::Transaction;
-use super::{Answer, ClientMachine, Event, Generation, Receipt, Settlement, Timer, Verdict};
+use super::{Answer, ClientMachine, Event, Generation, Receipt, Timer, Verdict};
 use crate::amqp::wire::Method;
 use crate::amqp::{Batch, BrokerError, ConsumerOptions};
 use crate::buffer::Backlog;
 use crate::machine::{ConsumerId, RequestId};
 use crate::time::Time;
-use crate::{Error, ErrorKind, Result, State, Subject};
+use crate::{Error, ErrorKind, Result, Settlement, State, Subject};
 
 /// A channel on which deliveries are settled. Without a subscription it serves `get`.
 #[derive(Debug)]
@@ -46,6 +47,20 @@ impl Consumer {
     fn is_past_hard_bound(&self) -> bool {
         let is_past = |s: &Subscription| self.unread.bytes() > s.options.max_buffered_bytes;
         self.is_overfull() && self.subscription.as_ref().is_some_and(is_past)
+    }
+
+    /// Gives its new prefetch, if it is past its hard bound and a new channel would lose nothing.
+    fn lower_prefetch(&mut self, record: &Record) -> Option<u16> {
+        let is_full = self.phase == Phase::Ready && self.is_past_hard_bound();
+        let subscription =
+            self.subscription.as_mut().filter(|it| is_full && it.is_redelivered_to());
+        let options = &mut subscription.filter(|it| !it.is_cancelled)?.options;
+        if options.prefetch < 2 || record.queue(&options.queue).is_some_and(|it| it.auto_delete) {
+            return None;
+        }
+        let excess = self.unread.bytes().div_ceil(options.max_unread_bytes.max(1));
+        options.prefetch = (usize::from(options.prefetch) / excess).max(1) as u16;
+        Some(options.prefetch)
     }
 
     fn subject(&self) -> Option<Subject> {
@@ -150,6 +165,19 @@ impl ClientMachine {
         let mut fed =
             self.consumers.values().filter(|it| it.lane.side == side && it.phase == Phase::Ready);
         fed.any(Consumer::is_past_hard_bound)
+    }
+
+    /// Makes way for a reply: each consumer that is past its hard bound gives its deliveries back,
+    /// if it can, and starts again with a prefetch that fits.
+    pub(super) fn shed_full_consumers(&mut self, now: Time, side: Side) {
+        while let Some((lane, prefetch)) = (self.consumers.values_mut())
+            .filter(|it| it.lane.side == side)
+            .find_map(|it| Some((it.lane, it.lower_prefetch(&self.record)?)))
+        {
+            let message =
+                format!("it passed max_buffered_bytes, so its prefetch is now {prefetch}");
+            self.restart_channel(now, lane, Error::new(ErrorKind::Unavailable, message));
+        }
     }
 
     /// Whether `side` has an overfull consumer that no prefetch holds back.

@@ -79,17 +79,3 @@ pub enum Requeue {
     /// It goes to the queue's dead-letter exchange, or is dropped if there is none.
     No,
 }
-
-/// What became of an ack, nack or reject.
-///
-/// It is not an error, because a consumer should carry on in every case.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Settlement {
-    /// It goes out with the next write, or in a transaction with the commit.
-    Accepted,
-    /// Nothing is sent: the channel that the delivery came on has ended, and the broker has put
-    /// the message back in its queue.
-    Stale,
-    /// Nothing is sent: the broker forgot the message when it sent it.
-    NotNeeded,
-}

@@ -239,11 +239,11 @@ impl ClientMachine {
             ConnectionEvent::Blocked(reason) => {
                 let message = format!("the broker takes no messages: {reason}");
                 self.link(side).trouble = Some(Error::new(ErrorKind::Unavailable, message));
-                self.announce(Subject::Connection, State::Blocked(reason));
+                self.announce_with_producers(side, State::Blocked(reason));
             }
             ConnectionEvent::Unblocked => {
                 self.link(side).trouble = None;
-                self.announce(Subject::Connection, State::Connected(self.endpoint(side)));
+                self.announce_with_producers(side, State::Connected(self.endpoint(side)));
             }
             ConnectionEvent::Reply { channel, reply } => self.on_reply(now, lane(channel), reply),
             ConnectionEvent::ChannelClosed { channel, cause } => {
@@ -312,6 +312,10 @@ impl ClientMachine {
     }
 
     pub(super) fn pace_reads(&mut self, now: Time, side: Side) {
+        let link = &self.links[side as usize];
+        if link.overfull > 0 && link.is_open() && self.must_read_on(side) {
+            self.shed_full_consumers(now, side);
+        }
         let link = &self.links[side as usize];
         let must_pause = link.overfull > 0
             && link.is_open()

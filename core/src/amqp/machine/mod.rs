@@ -27,7 +27,7 @@ use fastrand::Rng;
 
 use self::channel::{Channel, Lane};
 use self::consumer::Consumer;
-pub use self::event::{Answer, Event, Generation, Receipt, Requeue, Settlement, Verdict};
+pub use self::event::{Answer, Event, Generation, Receipt, Requeue, Verdict};
 use self::link::{Link, Side};
 use self::producer::Producer;
 use self::record::Record;

@@ -181,6 +181,15 @@ impl ClientMachine {
         self.continue_producer(now, id);
     }
 
+    /// Tells of the connection `side`, and so of every producer that is at work on it.
+    pub(super) fn announce_with_producers(&mut self, side: Side, state: State) {
+        let at_work =
+            self.producers.values().filter(|it| it.lane.side == side && it.phase == Phase::Ready);
+        let subjects: Vec<_> = at_work.map(Producer::subject).collect();
+        self.announce(Subject::Connection, state.clone());
+        subjects.into_iter().for_each(|subject| self.announce(subject, state.clone()));
+    }
+
     /// The producer's channel has ended: by the broker's refusal of something on it, or otherwise.
     pub(super) fn on_producer_down(
         &mut self,

@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::channel::{Call, Channel, Lane, Owner, Step};
 use super::link::Side;
 use super::{Answer, ClientMachine, Event, Timer};
-use crate::amqp::config::Login;
 use crate::amqp::wire::{Hidden, Method, MethodId};
 use crate::amqp::{BrokerError, QueueInfo, Reply, Request};
 use crate::machine::{ProducerId, RequestId};
+use crate::rabbitmq::Login;
 use crate::time::Time;
 use crate::window::Ticket;
 use crate::{Error, ErrorKind, Result, Secret};
@@ -56,12 +56,8 @@ impl ClientMachine {
     /// Replaces the password or token, on the open connections and for those to come.
     pub fn update_secret(&mut self, now: Time, secret: Secret) -> Result<RequestId> {
         self.check_running()?;
-        let Login::Plain { user, .. } = &self.config.login else {
-            return Err(Error::invalid("a login with a certificate has no secret to update"));
-        };
-        let updated = self.config.clone().credentials(user, secret);
-        updated.validate()?;
-        let previous = std::mem::replace(&mut self.config, updated).login;
+        let login = self.config.login.with_password(secret)?;
+        let previous = std::mem::replace(&mut self.config.login, login);
         let sides: Vec<_> = Side::ALL.into_iter().filter(|&s| self.link(s).is_used()).collect();
         let request = self.expect(now, Pending::Secret { left: sides.len(), previous });
         for side in sides {
@@ -224,7 +220,7 @@ impl ClientMachine {
                     new_secret: Hidden(password.expose()),
                     reason: "renewed by the application".into(),
                 },
-                Login::External => return Ok(None),
+                _ => return Ok(None),
             },
         };
         connection.send(lane.number, &method).map(|()| Some(method.id()))

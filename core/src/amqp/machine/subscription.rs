@@ -119,8 +119,10 @@ impl Subscription {
         if !std::mem::take(&mut self.is_overlapping) {
             return Ok(None);
         }
-        // Retention may have removed it.
-        let is_last = |it: &Received| it.stream_offset().map(|at| at + 1) == self.next_offset;
+        // Retention may have removed it. A stream redelivers nothing, but a queue taken for one does.
+        let is_last = |it: &Received| {
+            !it.is_redelivered() && it.stream_offset().map(|at| at + 1) == self.next_offset
+        };
         let Some((tag, message)) = batch.clone().next().filter(|(_, it)| is_last(it)) else {
             return Ok(None);
         };

@@ -4,7 +4,8 @@
 use super::channel::{Call, Lane, Owner, Step};
 use super::link::Side;
 use super::outbox::unroutable;
-use super::{Answer, ClientMachine, Requeue, Settlement, Verdict};
+use super::{Answer, ClientMachine, Requeue, Verdict};
+use crate::Settlement;
 use crate::amqp::message::{Framing, check_size};
 use crate::amqp::wire::MethodId;
 use crate::amqp::{BrokerError, Connection, Message, Received, Target};

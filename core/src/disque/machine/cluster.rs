@@ -7,7 +7,7 @@ use crate::disque::wire::Hello;
 use crate::disque::{Greeting, NodeStatus, Strategy};
 use crate::machine::ConnId;
 use crate::time::Time;
-use crate::{Endpoint, Error, ErrorKind, Result, State, Subject};
+use crate::{Endpoint, Error, ErrorKind, Result, State};
 
 impl ClientMachine {
     /// Every known node.
@@ -124,7 +124,7 @@ impl ClientMachine {
             self.timers.set(Timer::Redial(key), now + delay);
         }
         if was_current {
-            self.announce(Subject::Connection, State::Recovering(cause.clone()));
+            self.announce_node_in_use(State::Recovering(cause.clone()));
             self.review(now);
         }
         if was_ready || is_refusal {
@@ -162,7 +162,7 @@ impl ClientMachine {
             self.nodes.set_current(key);
             self.outage = None;
             if is_news {
-                self.announce(Subject::Connection, State::Connected(endpoint.clone()));
+                self.announce_node_in_use(State::Connected(endpoint.clone()));
             }
             self.advance(now);
         }

@@ -93,6 +93,13 @@ impl Fetcher {
         }
     }
 
+    /// Its subject, if it is a consumer whose state is that of the node in use.
+    pub(super) fn as_follower(&self) -> Option<Subject> {
+        let is_at_work =
+            matches!(self.mode, Mode::Stream(_)) && self.end.is_none() && self.setbacks == 0;
+        (is_at_work && self.source.route == Route::Current).then(|| Subject::Consumer(self.name()))
+    }
+
     pub(super) fn name(&self) -> String {
         let names: Vec<_> = self.source.queues.iter().map(|queue| display_name(queue)).collect();
         names.join(", ")
@@ -141,6 +148,9 @@ impl ClientMachine {
             not_before: now,
             end: None,
         };
+        if matches!(fetch, Fetch::Stream(_)) {
+            self.announce_opened(Subject::Consumer(fetcher.name()), &fetcher.source.route);
+        }
         self.fetchers.insert(id, fetcher);
         self.tend_fetcher(now, id);
         Ok(id)

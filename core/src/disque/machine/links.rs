@@ -12,7 +12,7 @@ use crate::disque::wire::Command;
 use crate::disque::{Answer, Config, Connection, ConnectionEvent};
 use crate::machine::{Action, ConnId, Layer, ProducerId, RequestId};
 use crate::time::Time;
-use crate::{Error, ErrorKind, State, Subject};
+use crate::{Error, ErrorKind, State};
 
 /// How long a connection is kept for the next fetch.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -206,7 +206,7 @@ impl ClientMachine {
         self.drop_link(now, conn, &cause);
         if self.nodes.current() == Some(node) && self.outage.replace(cause.clone()).is_none() {
             self.counts.recoveries += 1;
-            self.announce(Subject::Connection, State::Recovering(cause));
+            self.announce_node_in_use(State::Recovering(cause));
         }
         self.timers.set(Timer::Advance, Time::ZERO);
     }
@@ -242,7 +242,7 @@ impl ClientMachine {
 
     fn end_outage(&mut self, node: NodeKey) {
         if self.nodes.current() == Some(node) && self.outage.take().is_some() {
-            self.announce(Subject::Connection, State::Connected(self.nodes[node].endpoint.clone()));
+            self.announce_node_in_use(State::Connected(self.nodes[node].endpoint.clone()));
         }
     }
 

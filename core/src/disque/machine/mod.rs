@@ -208,6 +208,22 @@ impl ClientMachine {
         self.output.emit(Event::State(StateChange { subject, state }));
     }
 
+    /// Tells of the connection, and so of every producer and consumer that follows it.
+    fn announce_node_in_use(&mut self, state: State) {
+        let producers = self.producers.values().filter_map(Producer::as_follower);
+        let consumers = self.fetchers.values().filter_map(Fetcher::as_follower);
+        for subject in [Subject::Connection].into_iter().chain(producers).chain(consumers) {
+            self.output.emit(Event::State(StateChange { subject, state: state.clone() }));
+        }
+    }
+
+    /// Tells of a new producer or consumer, if its node is at work.
+    fn announce_opened(&mut self, subject: Subject, route: &Route) {
+        if let Some(node) = self.nodes.resolve(route).filter(|_| self.outage.is_none()) {
+            self.announce(subject, State::Connected(self.nodes[node].endpoint.clone()));
+        }
+    }
+
     fn after_input(&mut self, now: Time) {
         self.answer_flushes();
         if matches!(self.phase, Phase::Closing)

@@ -12,11 +12,8 @@ use crate::disque::wire::{AddOptions, add_option_setters, encode_add_job};
 use crate::disque::{Answer, Expect};
 use crate::machine::{ConnId, ProducerId};
 use crate::time::Time;
-use crate::window::{Ticket, Tickets, Window};
+use crate::window::{BLOCKED_AFTER, Ticket, Tickets, Window};
 use crate::{Body, Error, Fate, Result, SendLimits, State, Statistics, Subject};
-
-/// A producer counts as blocked once its oldest job has waited this long.
-const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 
 /// A job's body, and any options that differ from its producer's.
 ///
@@ -90,6 +87,11 @@ impl Producer {
         self.window.add_to(total);
     }
 
+    /// Its subject, if its state is that of the node in use.
+    pub(super) fn as_follower(&self) -> Option<Subject> {
+        (!self.is_closing && self.options.route == Route::Current).then(|| self.subject())
+    }
+
     /// The tickets that the next `count` replies are about.
     fn answer(&mut self, count: usize) -> Tickets {
         let run = self.awaiting.front_mut().expect("the connection counts the same replies");
@@ -142,6 +144,7 @@ impl ClientMachine {
             is_blocked: false,
             is_closing: false,
         };
+        self.announce_opened(producer.subject(), &producer.options.route);
         self.producers.insert(id, producer);
         Ok(id)
     }

@@ -59,6 +59,11 @@ impl Job {
         &self.bytes[self.body.clone()]
     }
 
+    /// The body as `Bytes`, without a copy.
+    pub fn body_bytes(&self) -> Bytes {
+        self.bytes.slice(self.body.clone())
+    }
+
     /// The counters, if the fetch asked for them.
     pub fn counters(&self) -> Option<Counters> {
         self.counters

@@ -7,16 +7,16 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 
 use super::consumer::Origin;
-use crate::Endpoint;
 use crate::nsq::{MessageId, Received, Verdict};
+use crate::{Endpoint, Settlement};
 
 /// Long enough that a handler which drops everything does not spin.
 const DROPPED_DELAY: Duration = Duration::from_secs(1);
 
 /// A message to be settled. Dropping it unsettled has it delivered again after a second.
 ///
-/// Each way to settle returns at once, with `false` if the message's connection has ended or its
-/// consumer has closed. nsqd then delivers the message again.
+/// Each way to settle returns at once, with [`Settlement::Stale`] if the message's connection has
+/// ended or its consumer has closed. nsqd then delivers the message again.
 pub struct Delivery {
     received: Received,
     origin: Arc<Origin>,
@@ -33,6 +33,11 @@ impl Delivery {
     #[inline]
     pub fn body(&self) -> &[u8] {
         &self.received.body
+    }
+
+    /// The body as `Bytes`, without a copy.
+    pub fn body_bytes(&self) -> Bytes {
+        self.received.body.clone()
     }
 
     /// Copies the body out of the read buffer, which a delivery kept for long would hold on to.
@@ -65,33 +70,33 @@ impl Delivery {
 
     /// Says that the message is done.
     #[inline]
-    pub fn finish(mut self) -> bool {
+    pub fn finish(mut self) -> Settlement {
         self.settle(Verdict::Finish)
     }
 
     /// Says that it failed: it comes again after a delay that grows with its attempts, and the
     /// consumer backs off.
-    pub fn requeue(mut self) -> bool {
+    pub fn requeue(mut self) -> Settlement {
         self.settle(Verdict::Requeue(None))
     }
 
     /// As [`requeue`](Self::requeue), after this delay. nsqd allows 1 h at most by default.
-    pub fn requeue_after(mut self, delay: Duration) -> bool {
+    pub fn requeue_after(mut self, delay: Duration) -> Settlement {
         self.settle(Verdict::Requeue(Some(delay)))
     }
 
     /// Has it come again after this delay, without counting as a failure.
-    pub fn postpone(mut self, delay: Duration) -> bool {
+    pub fn postpone(mut self, delay: Duration) -> Settlement {
         self.settle(Verdict::Postpone(delay))
     }
 
     /// Restarts the message's timeout.
-    pub fn touch(&self) -> bool {
+    pub fn touch(&self) -> Settlement {
         self.origin.lease.0.handle.with(|core| core.machine.touch(self.received.receipt))
     }
 
     #[inline]
-    fn settle(&mut self, verdict: Verdict) -> bool {
+    fn settle(&mut self, verdict: Verdict) -> Settlement {
         self.is_settled = true;
         self.origin.lease.0.handle.with(|core| core.machine.settle(self.received.receipt, verdict))
     }

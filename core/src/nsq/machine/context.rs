@@ -183,7 +183,9 @@ impl Context {
     }
 
     pub(super) fn announce(&mut self, subject: Subject, state: State) {
-        self.totals.recoveries += u64::from(matches!(state, State::Recovering(_)));
+        // Producers only echo the connection that they share.
+        let is_news = !matches!(subject, Subject::Producer(_));
+        self.totals.recoveries += u64::from(is_news && matches!(state, State::Recovering(_)));
         self.output.emit(Event::State(StateChange { subject, state }));
     }
 

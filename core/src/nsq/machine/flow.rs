@@ -12,7 +12,7 @@ use crate::nsq::ConsumerOptions;
 use crate::nsq::config::millis;
 use crate::nsq::wire::{Command, Envelope, Messages};
 use crate::time::Time;
-use crate::{Error, Result};
+use crate::{Error, Result, Settlement};
 
 /// An idle turn lasts this many ticks, since the first may come just after the slot did.
 const TICKS_PER_IDLE_TURN: u32 = 2;
@@ -27,6 +27,8 @@ pub(super) struct Flow {
     /// Connections that are being left.
     draining: Vec<Feed>,
     throttle: Throttle,
+    /// The slots that the application has shown that it can work through in time.
+    manageable: usize,
     unread_messages: usize,
     unread_bytes: usize,
     is_backlogged: bool,
@@ -46,6 +48,7 @@ impl Flow {
             feeds: Vec::new(),
             draining: Vec::new(),
             throttle: Throttle::Open,
+            manageable: usize::MAX,
             unread_messages: 0,
             unread_bytes: 0,
             is_backlogged: false,
@@ -162,13 +165,23 @@ impl Flow {
     }
 
     #[inline]
-    pub(super) fn settle(&mut self, cx: &mut Context, receipt: Receipt, verdict: Verdict) -> bool {
-        let Some(entry) = self.release(receipt) else { return false };
+    pub(super) fn settle(
+        &mut self,
+        cx: &mut Context,
+        receipt: Receipt,
+        verdict: Verdict,
+    ) -> Settlement {
+        let Some(entry) = self.release(receipt) else { return Settlement::Stale };
         // RDY goes first, or nsqd would refill the slot that this frees.
         let throttle = self.throttle.after(verdict, self.options.failure_backoff);
         if throttle != self.throttle {
             self.throttle = throttle;
             self.set_timer(cx, Chore::Backoff, Time::ZERO);
+            self.rebalance(cx);
+        }
+        // It was settled before it needed a touch, so there is time for more.
+        if self.manageable < self.options.max_in_flight && entry.since == entry.delivered {
+            self.manageable += 1;
             self.rebalance(cx);
         }
         let delay = match verdict {
@@ -184,20 +197,25 @@ impl Flow {
             self.holder(receipt.conn).into_iter().for_each(|feed| feed.finish(cx, entry.id));
         }
         self.use_freed_slot(cx);
-        true
+        Settlement::Accepted
     }
 
     pub(super) fn discard(&mut self, cx: &mut Context, now: Time, receipt: Receipt) {
         if let Some(entry) = self.release(receipt) {
             self.counts.stale += 1;
+            // Each time a message is passed over it spends an attempt, so no free slot is refilled.
+            self.manageable = self.in_flight().min(self.manageable).max(1);
+            self.rebalance(cx);
             self.holder(receipt.conn).into_iter().for_each(|feed| feed.discard(cx, now, &entry));
             self.use_freed_slot(cx);
         }
     }
 
-    pub(super) fn touch(&mut self, cx: &mut Context, receipt: Receipt) -> bool {
+    pub(super) fn touch(&mut self, cx: &mut Context, receipt: Receipt) -> Settlement {
         let entry = self.holder(receipt.conn).and_then(|feed| feed.held.get_mut(receipt.serial));
-        entry.map(|entry| cx.send(receipt.conn, &Command::Touch(entry.id))).is_some()
+        let Some(entry) = entry else { return Settlement::Stale };
+        cx.send(receipt.conn, &Command::Touch(entry.id));
+        Settlement::Accepted
     }
 
     pub(super) fn auto_touch(&mut self, cx: &mut Context, now: Time, conn: ConnId) {
@@ -274,7 +292,7 @@ impl Flow {
 
     pub(super) fn statistics(&self) -> ConsumerStatistics {
         ConsumerStatistics {
-            in_flight: self.feeds.iter().map(|feed| feed.held.len()).sum(),
+            in_flight: self.in_flight(),
             connections: self.feeds.len(),
             is_backing_off: self.throttle != Throttle::Open,
             is_starved: self.feeds.iter().any(Feed::is_starved),
@@ -318,7 +336,12 @@ impl Flow {
     }
 
     fn slots(&self) -> usize {
-        if self.is_backlogged { 0 } else { self.throttle.slots(self.options.max_in_flight) }
+        let window = self.options.max_in_flight.min(self.manageable);
+        if self.is_backlogged { 0 } else { self.throttle.slots(window) }
+    }
+
+    fn in_flight(&self) -> usize {
+        self.feeds.iter().map(|feed| feed.held.len()).sum()
     }
 
     fn is_scarce(&self) -> bool {

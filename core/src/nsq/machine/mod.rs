@@ -24,7 +24,7 @@ use super::{Config, ConsumerOptions, Message};
 use crate::machine::{ConsumerId, ProducerId, RequestId};
 use crate::time::Time;
 use crate::window::Ticket;
-use crate::{Body, Error, Result, SendLimits, State, Subject};
+use crate::{Body, Error, Result, SendLimits, Settlement, State, Subject};
 
 /// An NSQ client without I/O: producers with failover, and consumers with discovery, flow control
 /// and recovery. Drive it through [`Machine`](crate::machine::Machine).
@@ -130,12 +130,11 @@ impl ClientMachine {
         self.with_consumer(consumer, |consumer, cx| consumer.flow.note_taken(cx, deliveries));
     }
 
-    /// Settles a message. Returns `false`, and sends nothing, if it is settled already or its
-    /// connection has ended.
+    /// Settles a message. It is stale if it is settled already or its connection has ended.
     #[inline]
-    pub fn settle(&mut self, receipt: Receipt, verdict: Verdict) -> bool {
+    pub fn settle(&mut self, receipt: Receipt, verdict: Verdict) -> Settlement {
         let consumer = self.consumers.get_mut(&receipt.consumer);
-        consumer.is_some_and(|consumer| consumer.flow.settle(&mut self.cx, receipt, verdict))
+        consumer.map_or(Settlement::Stale, |it| it.flow.settle(&mut self.cx, receipt, verdict))
     }
 
     /// Leaves a message that an [`Event::Stale`] covers to be delivered afresh.
@@ -145,10 +144,10 @@ impl ClientMachine {
         });
     }
 
-    /// Restarts a message's timeout. Returns `false` when [`settle`](Self::settle) would.
-    pub fn touch(&mut self, receipt: Receipt) -> bool {
+    /// Restarts a message's timeout. It is stale when it would be for [`settle`](Self::settle).
+    pub fn touch(&mut self, receipt: Receipt) -> Settlement {
         let consumer = self.consumers.get_mut(&receipt.consumer);
-        consumer.is_some_and(|consumer| consumer.flow.touch(&mut self.cx, receipt))
+        consumer.map_or(Settlement::Stale, |it| it.flow.touch(&mut self.cx, receipt))
     }
 
     /// Changes a consumer's `max_in_flight`. Lowering it recalls no message.

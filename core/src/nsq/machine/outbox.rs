@@ -159,10 +159,10 @@ impl Outbox {
         cx.timers.set(Timer::Sweep(self.id), self.window.next_sweep());
     }
 
-    /// Tells of the producer's end, unless it has failed or begun to close before.
-    pub(super) fn announce_end(&self, cx: &mut Context, cause: Option<Error>) {
+    /// Tells of the producer's state, unless it has failed or begun to close before.
+    pub(super) fn announce(&self, cx: &mut Context, state: State) {
         if matches!(self.phase, Phase::Open) {
-            cx.announce(Subject::Producer(self.topic.to_string()), State::Closed(cause));
+            cx.announce(Subject::Producer(self.topic.to_string()), state);
         }
     }
 

@@ -68,7 +68,11 @@ impl Publisher {
         limits: SendLimits,
     ) -> (ProducerId, RequestId) {
         let (id, request) = (cx.output.next_producer(), cx.output.next_request());
-        self.outboxes.insert(id, Outbox::new(id, topic, limits));
+        let outbox = Outbox::new(id, topic, limits);
+        if let Some(conn) = self.uplink.conn().filter(|_| self.obstacle.is_none()) {
+            outbox.announce(cx, State::Connected(cx.nsqd(conn)));
+        }
+        self.outboxes.insert(id, outbox);
         if self.uplink.is_idle() {
             self.uplink.start_round(cx, now);
             self.waiting.push(request);
@@ -120,7 +124,7 @@ impl Publisher {
         let Some(outbox) = self.outboxes.get_mut(&id) else {
             return request.into_iter().for_each(|request| cx.reply(request, Ok(())));
         };
-        outbox.announce_end(cx, None);
+        outbox.announce(cx, State::Closed(None));
         match &mut outbox.phase {
             Phase::Closing(requests) => requests.extend(request),
             phase => *phase = Phase::Closing(request.into_iter().collect()),
@@ -168,7 +172,7 @@ impl Publisher {
         self.uplink.on_ready(now, conn);
         self.answer_waiting(cx, Ok(()));
         if is_news {
-            cx.announce(Subject::Connection, State::Connected(cx.nsqd(conn)));
+            self.announce(cx, State::Connected(cx.nsqd(conn)));
         }
         cx.output.transmit(conn);
     }
@@ -177,7 +181,7 @@ impl Publisher {
         self.uplink.note_confirm();
         self.overdue = 0;
         if self.obstacle.take().is_some() {
-            cx.announce(Subject::Connection, State::Connected(cx.nsqd(conn)));
+            self.announce(cx, State::Connected(cx.nsqd(conn)));
         }
         if let Some(outbox) = self.outboxes.get_mut(&batch.producer) {
             outbox.confirm(cx, batch.tickets);
@@ -195,7 +199,7 @@ impl Publisher {
             return Err(error);
         }
         if self.obstacle.replace(error).is_none() {
-            cx.announce(Subject::Connection, State::Blocked(why));
+            self.announce(cx, State::Blocked(why));
         }
         Ok(())
     }
@@ -255,7 +259,7 @@ impl Publisher {
         if was_up {
             self.outboxes.values_mut().for_each(|outbox| outbox.rewind(!is_refusal));
             self.ids().into_iter().for_each(|id| self.review(cx, id));
-            cx.announce(Subject::Connection, State::Recovering(cause.clone()));
+            self.announce(cx, State::Recovering(cause.clone()));
         }
         self.obstacle = Some(cause);
         self.on_failed_round(cx, failed)
@@ -287,7 +291,7 @@ impl Publisher {
 
     fn fail_producer(&mut self, cx: &mut Context, id: ProducerId, cause: &Error) {
         let Some(outbox) = self.outboxes.get_mut(&id) else { return };
-        outbox.announce_end(cx, Some(cause.clone()));
+        outbox.announce(cx, State::Closed(Some(cause.clone())));
         outbox.fail(cx, cause);
         self.review(cx, id);
     }
@@ -320,6 +324,12 @@ impl Publisher {
         if !std::mem::replace(&mut self.has_started, true) {
             cx.output.emit(Event::Connected(result));
         }
+    }
+
+    /// Tells of the connection, and so of every producer.
+    fn announce(&self, cx: &mut Context, state: State) {
+        cx.announce(Subject::Connection, state.clone());
+        self.outboxes.values().for_each(|outbox| outbox.announce(cx, state.clone()));
     }
 
     fn ids(&self) -> Vec<ProducerId> {

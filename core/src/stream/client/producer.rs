@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::FromAnswer;
-use super::router::{self, StreamHandle, StreamRouter};
+use super::router::{StreamHandle, StreamRouter};
 use crate::handle::{self, Outgoing, Sender};
 use crate::machine::ProducerId;
 use crate::stream::ProducerOptions;
@@ -94,11 +94,14 @@ impl Producer {
 
     /// Refuses further sends, from clones too, then flushes and frees the producer on the broker.
     pub fn close(&self) -> Operation<()> {
-        let (id, flushed) = (self.sender.id(), self.flush());
-        let closed = router::operation::<()>(self.sender.handle(), move |machine, now| {
-            Ok(machine.close_producer(now, id))
-        });
-        Operation::new(async move { closed.await.and(flushed.await) })
+        let sender = self.sender.clone();
+        Operation::new(async move {
+            let freed = sender.handle().with_now(|core, now| {
+                core.wake_senders(sender.id());
+                core.router.replies.expect(core.machine.close_producer(now, sender.id()))
+            });
+            freed.await.and(sender.flush().await)
+        })
     }
 
     /// The stream that it publishes to.

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use super::router::StreamHandle;
 use crate::driver::Task;
-use crate::stream::config::{Config, Login};
+use crate::rabbitmq::Login;
+use crate::stream::config::Config;
 use crate::{Error, ErrorKind, Result, Secret};
 
 /// A password that expires, such as an OAuth 2 access token.

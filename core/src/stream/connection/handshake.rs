@@ -5,7 +5,8 @@
 use std::time::Duration;
 
 use super::dismissal;
-use crate::stream::config::{Config, Login};
+use crate::rabbitmq::Login;
+use crate::stream::config::Config;
 use crate::stream::wire::{Code, CommandVersion, Map, Reply, Request, Response, ServerFrame, Tune};
 use crate::{Endpoint, Error, ErrorKind, Result};
 

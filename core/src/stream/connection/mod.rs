@@ -11,11 +11,12 @@ use bytes::BytesMut;
 pub use self::handshake::{Feature, ServerInfo};
 use self::handshake::{Handshake, Step};
 pub use self::machine::{ConnectionMachine, ConnectionMachineEvent};
-use super::config::{Config, Login};
+use super::config::Config;
 use super::wire::{ClientFrame, Code, Request, Response, ServerFrame, split_frame};
 use crate::buffer::WriteQueue;
 use crate::heartbeat::Heartbeat;
 use crate::machine::Layer;
+use crate::rabbitmq::Login;
 use crate::time::{Time, earliest};
 use crate::{Endpoint, Error, ErrorKind, Result, Tls};
 

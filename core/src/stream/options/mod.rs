@@ -6,7 +6,7 @@ mod stream;
 
 pub use consumer::{ConsumerOptions, CreditPolicy, Filter, FlowControl, Group, Tracking};
 pub use producer::{Batching, ProducerOptions};
-pub use stream::{LeaderLocator, StreamOptions};
+pub use stream::StreamOptions;
 
 use crate::{Error, Result};
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::rabbitmq::LeaderLocator;
 use crate::stream::wire::Map;
 use crate::{Error, Result};
 
@@ -20,15 +21,6 @@ pub struct StreamOptions {
     pub leader_locator: Option<LeaderLocator>,
     /// The size of each chunk's Bloom filter, from 16 to 255.
     pub filter_bytes: Option<u8>,
-}
-
-/// Where a new stream's leader starts.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum LeaderLocator {
-    /// On the node that takes the request.
-    ClientLocal,
-    /// On the node with the fewest leaders.
-    Balanced,
 }
 
 impl StreamOptions {
@@ -55,11 +47,7 @@ impl StreamOptions {
             arguments.push((key.to_owned(), format!("{value}{unit}")));
         }
         if let Some(locator) = self.leader_locator {
-            let value = match locator {
-                LeaderLocator::ClientLocal => "client-local",
-                LeaderLocator::Balanced => "balanced",
-            };
-            arguments.push(("queue-leader-locator".to_owned(), value.to_owned()));
+            arguments.push(("queue-leader-locator".to_owned(), locator.name().to_owned()));
         }
         Ok(arguments)
     }

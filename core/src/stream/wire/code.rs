@@ -48,6 +48,11 @@ codes! {
 }
 
 impl Code {
+    /// The code behind `error`, if the broker is behind it.
+    pub fn of(error: &Error) -> Option<Self> {
+        error.detail().copied()
+    }
+
     /// `Ok` for [`Code::OK`], and otherwise the error that the code stands for.
     pub fn check(self) -> Result<()> {
         if self == Self::OK { Ok(()) } else { Err(self.into()) }

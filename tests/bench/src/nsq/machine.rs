@@ -1,12 +1,12 @@
 //! The NSQ machine with no socket, where no server hides its cost.
 
-use tickmq_core::SendLimits;
 use tickmq_core::buffer::{ReadBuffer, WriteQueue};
 use tickmq_core::bytes::{Buf, BytesMut};
 use tickmq_core::machine::{Action, ConnId, Input, Machine};
 use tickmq_core::nsq::wire::{Envelope, Frame};
 use tickmq_core::nsq::{ClientMachine, Config, ConsumerOptions, Event, MessageId, Verdict};
 use tickmq_core::time::Time;
+use tickmq_core::{SendLimits, Settlement};
 
 use crate::harness::{Cell, Metric, Result, Sample, Size, TICKMQ, Trial};
 
@@ -59,7 +59,8 @@ fn consume(trial: &Trial) -> Result<Sample> {
             let Event::Deliveries(_, batch) = event else { continue };
             machine.note_taken(consumer, &batch);
             for message in batch?.filter(|message| message.body.last() == body.last()) {
-                finished += u64::from(machine.settle(message.receipt, Verdict::Finish));
+                let settlement = machine.settle(message.receipt, Verdict::Finish);
+                finished += u64::from(settlement == Settlement::Accepted);
             }
         }
     }

@@ -163,10 +163,37 @@ fn channels_are_limited_and_reused_and_an_idle_one_for_get_is_closed() {
 }
 
 #[test]
-fn a_reply_is_not_read_at_the_cost_of_a_consumers_hard_bound() {
+fn a_consumer_at_its_hard_bound_makes_way_for_replies_with_a_lower_prefetch() {
+    simulate(0..3, async |sim| {
+        let (broker, client) = start(&sim, Cluster::new(1), |config| config).await?;
+        client.declare_queue("q").await?;
+        client.producer("q").await?.send_batch([&[7; 20_000]; 300]).await.await?;
+        let bounded = client.consumer("q").max_unread_bytes(50_000).max_buffered_bytes(400_000);
+        let mut consumer = bounded.await?;
+        sim.sleep(SECOND).await;
+        for _ in 0..50 {
+            client.inspect_queue("q").await?;
+            check::within_bound("unread bytes", client.statistics().unread_bytes, 1_000_000)?;
+        }
+
+        let mut accepted = 0;
+        while accepted < 300 {
+            let delivery = consumer.next_timeout(SECOND).await.unwrap()?;
+            client.inspect_queue("q").await?;
+            accepted += usize::from(delivery.ack() == tickmq_core::Settlement::Accepted);
+        }
+        consumer.close().await?;
+        assert!(stored(&broker, "q").is_empty());
+        assert!((1..=2).contains(&client.statistics().recoveries));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_reply_costs_neither_the_hard_bound_nor_an_auto_delete_queue() {
     simulate(0..3, async |sim| {
         let (_broker, client) = start(&sim, Cluster::new(1), |config| config).await?;
-        client.declare_queue("q").await?;
+        client.declare_queue("q").auto_delete(true).await?;
         client.producer("q").await?.send_batch([&[7; 20_000]; 200]).await.await?;
         let mut consumer =
             client.consumer("q").max_unread_bytes(1).max_buffered_bytes(100_000).await?;

@@ -76,7 +76,7 @@ fn a_blocked_add_that_gets_leaving_is_resent_elsewhere_if_so_chosen() {
 fn a_frozen_node_is_noticed_within_five_seconds_and_work_resumes_with_it() {
     simulate(SEEDS, async |sim| {
         let (broker, client) = start(&sim, 1, |it| it.heartbeat(seconds(2))).await?;
-        let (mut changes, mut consumer) = (client.state_changes(), client.consumer("q").await?);
+        let (mut consumer, mut changes) = (client.consumer("q").await?, client.state_changes());
         assert!(sim.timeout(seconds(3), consumer.next()).await.is_none());
         broker.inject(Fault::Freeze(0));
         let change = sim.timeout(seconds(5), changes.next()).await.flatten().unwrap();
@@ -326,9 +326,10 @@ fn commands_that_wait_for_room_are_not_all_woken_by_each_reply() {
 fn single_adds_count_as_unconfirmed_and_producers_tell_of_their_end() {
     simulate(SEEDS, async |sim| {
         let (broker, client) = start(&sim, 1, |it| it.recovery(false)).await?;
+        let (_failing, closed) =
+            (client.producer("failing").await?, client.producer("closed").await?);
         let mut changes = client.state_changes();
-        let _failing = client.producer("failing").await?;
-        client.producer("closed").await?.close().await?;
+        closed.close().await?;
         broker.inject(Fault::Freeze(0));
         let mut adding = client.add_job("q", "x").into_future();
         assert!(sim.timeout(millis(1), &mut adding).await.is_none());

@@ -194,7 +194,7 @@ fn work_that_is_tied_to_a_lost_node_names_it_and_its_consumer_tells_of_the_repai
         );
 
         broker.heal(Fault::Crash(1));
-        for told in ["is recovering", "is at work"] {
+        for told in ["is at work", "is recovering", "is at work"] {
             let change = sim.timeout(seconds(5), changes.next()).await.flatten().unwrap();
             assert!(
                 change.to_string().starts_with(&format!("consumer of \"q\" {told}")),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use tickmq_core::bytes::Bytes;
 use tickmq_core::nsq::wire::SizeLimits;
 use tickmq_core::nsq::{AutoTouch, Compression, Consumer, Source};
-use tickmq_core::{ErrorKind, Fate, SendLimits, State, StateChanges};
+use tickmq_core::{ErrorKind, Fate, SendLimits, Settlement, State, StateChanges};
 use tickmq_sim::check::{self, eventually, progress};
 use tickmq_sim::nsq::{Cluster, Trouble};
 use tickmq_sim::{Broker, Fault, Network, Sim, simulate};
@@ -22,7 +22,7 @@ fn fill(broker: &Broker<Cluster>, node: usize, count: usize, bytes: usize) {
 async fn finish(sim: &Sim, consumer: &mut Consumer, count: usize) {
     for _ in 0..count {
         let next = progress(sim, "a delivery", 30 * SECOND, consumer.next()).await;
-        assert!(next.unwrap().unwrap().unwrap().finish());
+        assert_eq!(next.unwrap().unwrap().unwrap().finish(), Settlement::Accepted);
     }
 }
 
@@ -239,7 +239,7 @@ fn an_nsqd_that_is_removed_is_left_once_its_messages_are_settled_and_until_it_is
         consumer.control().remove_source(Source::Nsqd(broker.endpoint(0)));
         sim.sleep(SECOND).await;
         fill(&broker, 0, 5, 8);
-        assert!(held.finish());
+        assert_eq!(held.finish(), Settlement::Accepted);
         finish(&sim, &mut consumer, 4).await;
         assert!(sim.timeout(40 * SECOND, consumer.next()).await.is_none());
         assert_eq!((backlog(&broker), client.statistics().connections), ((5, 0), 0));
@@ -339,4 +339,26 @@ fn a_handler_too_slow_for_its_window_wastes_no_work_on_messages_that_time_out() 
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_slow_consumer_narrows_its_window_and_so_spends_few_attempts() {
+    simulate(0..2, async |sim| {
+        let broker = sim.start(Cluster::new(1));
+        fill(&broker, 0, 500, 8);
+        let client = sim.connect(config(&broker)).await?;
+        let mut consumer = client.consumer(TOPIC, CHANNEL).max_attempts(3).await?;
+        for _ in 0..500 {
+            let delivery = consumer.next().await.unwrap()?;
+            sim.sleep(10 * SECOND).await;
+            delivery.finish();
+        }
+        check::within_bound("stale", consumer.control().statistics().unwrap().stale, 500)?;
+
+        fill(&broker, 0, 3000, 8);
+        finish(&sim, &mut consumer, 1500).await;
+        sim.sleep(SECOND).await;
+        assert_eq!(backlog(&broker), (500, 1000), "a quick consumer has its whole window again");
+        Ok(())
+    });
 }

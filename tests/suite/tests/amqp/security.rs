@@ -60,7 +60,7 @@ async fn tls_verifies_the_broker_and_can_identify_the_client(
         "elsewhere",
     );
     fails(rt.connect(external.tls(certificates.tls())).await, Authentication, "");
-    fails(rt.connect(broker.config().external_auth()).await, Authentication, "not EXTERNAL");
+    fails(rt.connect(broker.config().external_auth()).await, InvalidInput, "needs TLS");
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tickmq_core::ErrorKind::{self, *};
 use tickmq_core::amqp::{
-    Array, BrokerError, ExchangeKind, Message, Overflow, Requeue, Target, Value,
+    Array, BrokerError, ExchangeKind, LeaderLocator, Message, Overflow, Requeue, Target, Value,
 };
 use tickmq_core::{Fate, Result};
 use tickmq_suite::{Outcome, Runtime, scenarios, unique};
@@ -21,7 +21,44 @@ scenarios!([model, rabbitmq]:
     what_rabbitmq_answers_with_a_hang_up_disturbs_no_consumer,
 );
 
-scenarios!([rabbitmq] on [smol]: no_bad_argument_costs_the_connection);
+scenarios!([rabbitmq] on [smol]:
+    no_bad_argument_costs_the_connection,
+    the_broker_knows_the_arguments_whose_effect_is_hard_to_see,
+);
+
+/// It compares only the arguments that it knows, when a queue is declared again.
+async fn the_broker_knows_the_arguments_whose_effect_is_hard_to_see(
+    rt: Runtime,
+    broker: Broker,
+) -> Outcome {
+    let client = broker.connect(rt).await?;
+    let quorum = |name: &str| {
+        let queue = client.declare_queue(name).quorum().consumer_timeout(Duration::from_secs(90));
+        queue.dead_letter_exchange("").overflow(Overflow::RejectPublish)
+    };
+    let name = quorum(&unique("queue")).await?.name;
+    fails(quorum(&name).dead_letter_at_least_once().await, Conflict, "x-dead-letter-strategy");
+    fails(
+        quorum(&name).leader_locator(LeaderLocator::Balanced).await,
+        Conflict,
+        "x-queue-leader-locator",
+    );
+    let listed = broker.node().ctl(&["list_queues", "name", "arguments"]);
+    assert!(
+        listed.lines().any(|it| it.contains(&name) && it.contains(r#""x-consumer-timeout",90000"#))
+    );
+
+    let (exchange, queue) = (unique("exchange"), client.temporary_queue().await?.name);
+    client.declare_exchange(&exchange, ExchangeKind::Headers).await?;
+    client.bind_queue(&queue, &exchange).argument("a", 1).argument("b", 2).match_any().await?;
+    let producer = client.producer(Target::exchange(&exchange)).await?;
+    producer.send(Message::new("one of two").header("b", 2)).await?.await?;
+    assert_eq!(
+        (producer.target(), drain(&client, &queue).await?),
+        (&*exchange, vec!["one of two".to_owned()])
+    );
+    Ok(client.close().await?)
+}
 
 async fn no_bad_argument_costs_the_connection(rt: Runtime, broker: Broker) -> Outcome {
     let client = broker.connect(rt).await?;

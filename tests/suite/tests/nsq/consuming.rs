@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use tickmq_core::nsq::{Abandoned, AutoTouch, Client, Config, Consumer};
-use tickmq_core::{Backoff, ErrorKind};
+use tickmq_core::{Backoff, ErrorKind, Settlement};
 use tickmq_suite::{Outcome, Runtime, scenarios, unique};
 
 use crate::brokers::Broker;
@@ -55,7 +55,8 @@ async fn a_close_requeues_what_is_held(rt: Runtime, broker: Broker) -> Outcome {
     finish(&mut consumer, 10).await?;
     let held = next(&mut consumer).await?;
     consumer.control().close().await?;
-    assert!(!held.finish() && consumer.next().await.is_none());
+    assert_eq!(held.finish(), Settlement::Stale);
+    assert!(consumer.next().await.is_none());
     assert_eq!(broker.backlog(&topic).1, 0);
     rt.until(async || broker.backlog(&topic) == (1990, 0)).await;
     Ok(client.close().await?)
@@ -177,7 +178,7 @@ async fn a_late_finish_is_counted_and_the_connection_lives(rt: Runtime, broker: 
     let mut consumer = client.consumer(&topic, CHANNEL).message_timeout(SECOND).await?;
     let (first, second) = (next(&mut consumer).await?, next(&mut consumer).await?);
     assert_eq!((second.id(), second.attempts()), (first.id(), 2));
-    assert!(first.finish() && second.finish());
+    assert_eq!([first.finish(), second.finish()], [Settlement::Accepted; 2]);
     rt.until(async || consumer.control().statistics().unwrap().late == 1).await;
     client.producer(&topic).await?.send("alive").await?.await?;
     assert_eq!(finish(&mut consumer, 1).await?, ["alive"]);
@@ -198,7 +199,7 @@ async fn touched_messages_outlive_their_timeout(rt: Runtime, broker: Broker) -> 
     // The second redelivery elsewhere shows that nsqd has had time to time these out.
     let mut redeliveries = Vec::new();
     while redeliveries.len() < 3 {
-        assert!(held[0].touch());
+        assert_eq!(held[0].touch(), Settlement::Accepted);
         redeliveries.extend(untouched.next_timeout(200 * MILLISECOND).await.unwrap());
     }
     for consumer in [&by_hand, &automatic] {
@@ -216,7 +217,7 @@ async fn a_dropped_delivery_comes_again(rt: Runtime, broker: Broker) -> Outcome 
     let again = next(&mut consumer).await?;
     drop(consumer);
     assert_eq!(again.attempts(), 2);
-    assert!(again.finish(), "a delivery keeps its consumer open");
+    assert_eq!(again.finish(), Settlement::Accepted, "a delivery keeps its consumer open");
     client.close().await?;
     assert_eq!(broker.backlog(&topic), (0, 0));
     Ok(())

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use tickmq_core::nsq::Config;
-use tickmq_core::{Backoff, ErrorKind, SendLimits, State};
+use tickmq_core::{Backoff, ErrorKind, SendLimits, Settlement, State};
 use tickmq_suite::memory::{CountingAllocator, allocations, in_own_process, peak_resident_bytes};
 use tickmq_suite::{Outcome, Runtime, scenarios, unique};
 
@@ -36,7 +36,7 @@ async fn producers_fail_over_and_consumers_return_when_an_nsqd_is_killed(
     confirms.await?;
     assert_eq!(finish(&mut consumer, 100).await?, numbered(100));
     rt.until(async || consumer.control().statistics().unwrap().connections == 1).await;
-    assert!(!held.finish());
+    assert_eq!(held.finish(), Settlement::Stale);
 
     let restarted = broker.clone();
     rt.unblock(move || restarted.restart(0)).await;

@@ -9,6 +9,7 @@ mod security;
 
 use std::time::Duration;
 
+use tickmq_core::Settlement;
 use tickmq_core::nsq::{Consumer, Delivery};
 use tickmq_suite::Outcome;
 
@@ -26,7 +27,7 @@ async fn finish(consumer: &mut Consumer, count: usize) -> Outcome<Vec<String>> {
     for _ in 0..count {
         let delivery = next(consumer).await?;
         bodies.push(String::from_utf8_lossy(delivery.body()).into_owned());
-        assert!(delivery.finish());
+        assert_eq!(delivery.finish(), Settlement::Accepted);
     }
     bodies.sort();
     Ok(bodies)

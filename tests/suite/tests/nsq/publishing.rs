@@ -3,7 +3,7 @@
 use std::time::{Instant, SystemTime};
 
 use tickmq_core::nsq::{Compression, ErrorCode, Message, ServerError};
-use tickmq_core::{ErrorKind, Fate};
+use tickmq_core::{ErrorKind, Fate, Settlement};
 use tickmq_suite::{Outcome, Runtime, scenarios, unique};
 
 use crate::brokers::{Broker, CERTIFICATES, MAX_MESSAGE_BYTES};
@@ -28,7 +28,7 @@ async fn a_message_arrives_with_its_bytes_and_its_envelope(rt: Runtime, broker: 
     assert_eq!((delivery.body(), delivery.attempts()), (&body[..], 1));
     assert_eq!(*delivery.nsqd(), broker.endpoint(0));
     assert!(SystemTime::now().duration_since(delivery.timestamp() - SECOND)? < 60 * SECOND);
-    assert!(delivery.finish());
+    assert_eq!(delivery.finish(), Settlement::Accepted);
     client.close().await?;
     assert_eq!(broker.backlog(&topic), (0, 0));
     assert!(consumer.next().await.is_none());
@@ -83,6 +83,27 @@ async fn an_invalid_message_fails_alone(rt: Runtime, broker: Broker) -> Outcome 
     client.close().await?;
     assert_eq!(broker.backlog(&topic), (0, 0));
     Ok(())
+}
+
+scenarios!([model, nsqd] on [tokio_current]: a_refusal_is_read_even_if_a_write_fails_first);
+
+async fn a_refusal_is_read_even_if_a_write_fails_first(rt: Runtime, broker: Broker) -> Outcome {
+    let client = rt.connect(broker.only(0)).await?;
+    let producer = client.producer(unique("reset")).await?;
+    for _ in 0..5 {
+        producer.send("connected").await?.await?;
+        // nsqd hangs up with most of it unread, which resets the connection.
+        let refused = producer.send("x".repeat(MAX_MESSAGE_BYTES + 100_000)).await?;
+        // This runs between two turns of the driver, before the runtime looks at its sockets.
+        let other = producer.clone();
+        let next = rt.spawn(async move {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            other.send("next").await?.await
+        });
+        assert_eq!(refused.await.unwrap_err().fate(), Some(Fate::Rejected));
+        next.await?;
+    }
+    Ok(client.close().await?)
 }
 
 async fn an_atomic_batch_is_taken_or_refused_as_a_whole(rt: Runtime, broker: Broker) -> Outcome {

@@ -217,9 +217,12 @@ impl Network {
         if cause.kind() == ErrorKind::Connect && is_stranger(peer.connection.endpoint()) {
             cause = cause.context("a node is down, or needs Config::load_balancer or map_address");
         }
+        let earlier = self.counters.recoveries;
         for member in peer.members() {
             self.retry(now, member, cause.clone());
         }
+        // One connection is one interruption, however many it served.
+        self.counters.recoveries = self.counters.recoveries.min(earlier + 1);
     }
 
     pub(super) fn remove(&mut self, conn: ConnId) -> Option<Peer> {

@@ -126,7 +126,7 @@ impl Network {
             Health::Opening(_) => !cause.is_retryable(),
             _ if !self.config.recovery => true,
             // A group can refuse a member for as long as one that disagrees is in it.
-            _ if cause.is_retryable() || cause.detail() == Some(&Code::PRECONDITION_FAILED) => {
+            _ if cause.is_retryable() || Code::of(&cause) == Some(Code::PRECONDITION_FAILED) => {
                 placement.refused_since = None;
                 false
             }

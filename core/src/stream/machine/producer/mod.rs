@@ -3,8 +3,6 @@
 mod encoder;
 mod numbering;
 
-use std::time::Duration;
-
 use self::encoder::Encoder;
 pub use self::encoder::Label;
 use super::network::{Duty, Member, Network, Notice, Seat, Timer};
@@ -15,11 +13,8 @@ use crate::stream::message::Message;
 use crate::stream::wire::{Code, Request, ServerFrame};
 use crate::stream::{Batching, Feature, ProducerOptions};
 use crate::time::Time;
-use crate::window::{Settled, Ticket, Window};
+use crate::window::{BLOCKED_AFTER, Settled, Ticket, Window};
 use crate::{Error, ErrorKind, Fate, Result, State, Statistics};
-
-/// The protocol has no "blocked" frame, so this long without a confirm stands in for one.
-const STALL: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct Producer {
@@ -169,9 +164,10 @@ impl Producer {
         let overdue = self.window.sweep(now);
         net.timers.set(Timer::Sweep(self.id), self.window.next_sweep());
         let waited = self.window.oldest_age(now).min(now - self.last_progress);
-        if is_up && waited >= STALL && !std::mem::replace(&mut self.is_stalled, true) {
-            let reason =
-                format!("no confirm for {STALL:?}: a disk alarm, an overload or a lost quorum");
+        if is_up && waited >= BLOCKED_AFTER && !std::mem::replace(&mut self.is_stalled, true) {
+            let reason = format!(
+                "no confirm for {BLOCKED_AFTER:?}: a disk alarm, an overload or a lost quorum"
+            );
             net.announce_member(self.member(), State::Blocked(reason));
         }
         if let Some(end) = overdue {
