@@ -149,9 +149,11 @@ impl EventLoop {
             self.machine.transmit(now, conn, link.for_transmit());
         }
         let outgoing = link.encode()?;
-        if !outgoing.is_empty() {
-            outgoing.advance(moved(stream.write(outgoing.chunk()))?);
-        }
+        // A failed write counts only after the read, which may bring the broker's reason.
+        let written = match outgoing.is_empty() {
+            true => Ok(()),
+            false => moved(stream.write(outgoing.chunk())).map(|count| outgoing.advance(count)),
+        };
         if !*is_paused {
             let mut buffer = [0; 64 << 10];
             let count = moved(stream.read(&mut buffer))?;
@@ -162,7 +164,7 @@ impl EventLoop {
                 self.machine.receive(now, conn, link.received());
             }
         }
-        Ok(())
+        written
     }
 
     fn lose(&mut self, conn: ConnId, cause: Error) {

@@ -45,7 +45,8 @@ pub trait Socket: Send + Unpin + 'static {
     fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut BytesMut)
     -> Poll<io::Result<usize>>;
 
-    /// Writes some of `slices`.
+    /// Writes some of `slices`. Once this finds the connection broken or reset, reads must give
+    /// what is left and then end.
     fn poll_write(
         &mut self,
         cx: &mut Context<'_>,

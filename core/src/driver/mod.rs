@@ -151,11 +151,7 @@ impl<R: Router, I: Io> Driver<R, I> {
         while let Some(open) = open_socket(&mut self.sockets, conn) {
             match open.poll_flush(cx, &self.shared.traffic) {
                 Poll::Ready(Ok(())) if open.wants_transmit && !has_transmitted => {}
-                Poll::Ready(Err(error)) => {
-                    // The peer may have said why before it hung up.
-                    self.read(cx, conn)?;
-                    return Err(error);
-                }
+                Poll::Ready(Err(error)) => return Err(error),
                 _ => break,
             }
             (has_transmitted, open.wants_transmit) = (true, false);

@@ -70,16 +70,25 @@ impl<S: Socket> Open<S> {
         while !queue.is_empty() {
             let mut slices = [IoSlice::new(&[]); 128];
             let count = queue.chunks_vectored(&mut slices);
-            let written = ready!(self.socket.poll_write(cx, &slices[..count])).map_err(lost)?;
-            if written == 0 {
-                return Poll::Ready(Err(lost(io::ErrorKind::WriteZero.into())));
-            }
+            let written = match ready!(self.socket.poll_write(cx, &slices[..count])) {
+                // The peer may have said why it hung up, in bytes that the runtime has yet to notice.
+                // Reading them ends with an error too.
+                Err(error) if is_hang_up(&error) && !self.is_paused => return Poll::Pending,
+                Err(error) => return Poll::Ready(Err(lost(error))),
+                Ok(0) => return Poll::Ready(Err(lost(io::ErrorKind::WriteZero.into()))),
+                Ok(written) => written,
+            };
             traffic.note_write(written);
             queue.advance(written);
         }
         self.is_write_blocked = false;
         Poll::Ready(Ok(()))
     }
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset};
+    matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset)
 }
 
 fn lost(error: io::Error) -> Error {
