@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use tickmq_core::Settlement;
 use tickmq_core::machine::{ConsumerId, ProducerId};
 use tickmq_core::nsq::{
     AutoTouch, ClientMachine, Compression, Config, ConsumerOptions, Deliveries, Event, Message,
@@ -69,7 +70,7 @@ impl Application for User {
             8..=11 => {
                 let (receipt, delay) = (dice.any(&self.receipts)?, dice.duration());
                 let verdicts = [Verdict::Finish, Verdict::Requeue(None), Verdict::Postpone(delay)];
-                if machine.settle(receipt, dice.pick(&verdicts)) {
+                if machine.settle(receipt, dice.pick(&verdicts)) == Settlement::Accepted {
                     assert!(self.settled.insert(receipt), "{receipt:?} is settled twice");
                 }
             }
