@@ -39,11 +39,6 @@ impl Runtime {
         [TokioCurrent, TokioMulti, Smol, SmolLocal, AsyncStd, Blocking]
     };
 
-    /// Whether a client runs on the thread that calls [`block_on`](Self::block_on).
-    pub fn is_one_thread(self) -> bool {
-        matches!(self, Self::TokioCurrent | Self::SmolLocal)
-    }
-
     /// Runs `future` to its end on this thread.
     pub fn block_on<T>(self, future: impl Future<Output = T>) -> T {
         use tokio::runtime::Builder;

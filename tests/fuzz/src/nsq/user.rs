@@ -3,14 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tickmq_core::Settlement;
 use tickmq_core::machine::{ConsumerId, ProducerId};
 use tickmq_core::nsq::{
     AutoTouch, ClientMachine, Compression, Config, ConsumerOptions, Deliveries, Event, Message,
     Receipt, Source, Verdict,
 };
 use tickmq_core::time::Time;
-use tickmq_core::{Result, SendLimits};
+use tickmq_core::{Result, SendLimits, Settlement};
 
 use super::Broker;
 use crate::{Application, Dice, Turn};
