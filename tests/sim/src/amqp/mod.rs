@@ -71,6 +71,7 @@ pub struct Cluster {
     synced_id: u64,
     is_syncing: bool,
     acks_received: u64,
+    refused: Vec<Vec<u8>>,
 }
 
 /// The timers of a [`Cluster`].
@@ -128,6 +129,7 @@ impl Cluster {
             synced_id: 0,
             is_syncing: false,
             acks_received: 0,
+            refused: Vec::new(),
         }
     }
 
@@ -173,6 +175,11 @@ impl Cluster {
     /// The names of its queues.
     pub fn queue_names(&self) -> Vec<String> {
         self.queues.keys().cloned().collect()
+    }
+
+    /// The bodies that some queue did not take, being full or down.
+    pub fn refused_bodies(&self) -> &[Vec<u8>] {
+        &self.refused
     }
 
     /// The bodies in `queue`, oldest first, with those that are delivered and not yet settled.
@@ -273,8 +280,14 @@ impl Model for Cluster {
     }
 
     fn disturb(&mut self, host: &mut Host) {
-        let consumers = self.queues.values().flat_map(|queue| &queue.consumers);
-        let consumers: Vec<_> = consumers.map(|it| (it.at, it.tag.clone())).collect();
+        let consumers = self
+            .queues
+            .values()
+            .flat_map(|queue| queue.consumers.iter().map(move |it| (it, queue)));
+        // Only a quorum queue cancels one consumer of several, and that is never auto-delete.
+        let consumers =
+            consumers.filter(|(_, queue)| !queue.auto_delete || queue.consumers.len() == 1);
+        let consumers: Vec<_> = consumers.map(|(it, _)| (it.at, it.tag.clone())).collect();
         match (host.rng().u8(..4), host.rng().choice(consumers)) {
             (0, Some((at, _))) => self.time_consumer_out(host, at),
             (1, Some((at, tag))) => self.cancel_from_broker(host, at, &tag),

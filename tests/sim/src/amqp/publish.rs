@@ -190,6 +190,7 @@ impl Cluster {
             self.send_message(host, at, &returned, &edited);
         }
         let refusals = queues.iter().filter(|name| !self.enqueue(host, name, &message)).count();
+        self.refused.extend((refusals > 0).then(|| message.body.to_vec()));
         let on_disk = queues.iter().filter_map(|name| self.queues.get(name));
         let on_disk: Vec<_> =
             on_disk.filter(|queue| queue.durable && message.is_persistent()).collect();

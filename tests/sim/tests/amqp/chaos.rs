@@ -189,9 +189,12 @@ async fn work_queue(sim: Sim) -> Outcome {
     finish(&sim, &broker, client).await?;
 
     let (audit, left) = (stored(&broker, "audit"), stored(&broker, "jobs"));
+    // If a nack is lost with its connection, the resent message follows those that were taken.
+    let refused = broker.with(|cluster, _| cluster.refused_bodies().to_vec());
+    let never_refused = Vec::from_iter(audit.iter().filter(|body| !refused.contains(body)));
     for sends in &all {
         sends.nothing_lost(&audit)?;
-        sends.order_kept(&audit)?;
+        sends.order_kept(&never_refused)?;
         for body in sends.confirmed() {
             let is_handled = !is_kept(body) && seen.borrow().iter().any(|it| it == body);
             assert!(
