@@ -50,17 +50,23 @@ pub fn allocations() -> u64 {
     count
 }
 
+/// The bytes that are allocated now.
+pub fn live_bytes() -> usize {
+    let bytes = LIVE_BYTES.load(Relaxed);
+    assert!(bytes > 0, "CountingAllocator is not the global allocator");
+    bytes
+}
+
 /// Runs 128 rounds that each leave one small message unread beside `busy` bytes that are read, and
 /// checks that memory does not grow with the latter.
 pub async fn assert_trickle_holds_little(mut round: impl AsyncFnMut(Bytes) -> Outcome) -> Outcome {
     let busy = Bytes::from(vec![7; 500_000]);
     round(busy.clone()).await?;
-    let before = LIVE_BYTES.load(Relaxed);
-    assert!(before > 0, "CountingAllocator is not the global allocator");
+    let before = live_bytes();
     for _ in 1..128 {
         round(busy.clone()).await?;
     }
-    let growth = LIVE_BYTES.load(Relaxed).saturating_sub(before);
+    let growth = live_bytes().saturating_sub(before);
     println!("memory grew by {growth} bytes");
     assert!(growth < 20 << 20, "{growth} bytes");
     Ok(())

@@ -7,9 +7,11 @@ use std::time::Duration;
 use std::{panic, thread};
 
 use tickmq_core::{Result, SendLimits, amqp, stream};
+use tickmq_suite::memory::live_bytes;
 use tickmq_suite::{Runtime, wait_until};
 
 use crate::lane::{Lane, SEND_TIMEOUT, number_in};
+use crate::usage::is_heap_flat;
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
@@ -22,25 +24,30 @@ pub fn run(seed: u64, stream_url: &str, amqp_url: &str) -> ExitCode {
     }));
     let (ready, is_over) = (AtomicUsize::new(0), AtomicBool::new(false));
     let mut rng = fastrand::Rng::with_seed(seed);
-    thread::scope(|scope| {
-        for rt in Runtime::ALL {
-            for (protocol, url) in [("stream", stream_url), ("amqp", amqp_url)] {
-                let name = format!("{protocol}-{rt:?}");
-                let lane = Lane::new(name.clone(), rt, rng.fork(), &ready, &is_over);
-                let work = move || match protocol {
-                    "stream" => rt.block_on(through_stream(&lane, url)),
-                    _ => rt.block_on(through_queue(&lane, url)),
-                };
-                let work = move || work().expect("the lane opens and closes");
-                thread::Builder::new().name(name).spawn_scoped(scope, work).expect("a thread");
-            }
+    let lanes = Runtime::ALL.map(|rt| {
+        ["stream", "amqp"].map(|protocol| {
+            (protocol, Lane::new(format!("{protocol}-{rt:?}"), rt, rng.fork(), &ready, &is_over))
+        })
+    });
+    let heap_without_clients = live_bytes();
+    let is_flat = thread::scope(|scope| {
+        for (protocol, lane) in lanes.into_iter().flatten() {
+            let thread = thread::Builder::new().name(lane.name.clone());
+            let work = move || match protocol {
+                "stream" => lane.rt.block_on(through_stream(&lane, stream_url)),
+                _ => lane.rt.block_on(through_queue(&lane, amqp_url)),
+            };
+            let work = move || work().expect("the lane opens and closes");
+            thread.spawn_scoped(scope, work).expect("a thread");
         }
         wait_until("every lane is open", || ready.load(Relaxed) == Runtime::ALL.len() * 2);
         println!();
+        let watching = scope.spawn(|| is_heap_flat(heap_without_clients, &is_over));
         io::stdin().read_to_end(&mut Vec::new()).expect("standard input");
         is_over.store(true, Relaxed);
+        watching.join().expect("the heap's samples")
     });
-    ExitCode::SUCCESS
+    if is_flat { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 async fn through_stream(lane: &Lane<'_>, url: &str) -> Result<()> {

@@ -23,7 +23,7 @@ pub struct Lane<'a> {
     ready: &'a AtomicUsize,
     is_over: &'a AtomicBool,
     rng: RefCell<Rng>,
-    /// By message number. Two bytes each, so that it hardly shows in the process's memory.
+    /// By message number, with room for hours, so that the heap's growth is none of its doing.
     records: RefCell<Vec<Record>>,
 }
 
@@ -41,7 +41,14 @@ impl<'a> Lane<'a> {
         ready: &'a AtomicUsize,
         is_over: &'a AtomicBool,
     ) -> Self {
-        Self { name, rt, ready, is_over, rng: rng.into(), records: RefCell::default() }
+        Self {
+            name,
+            rt,
+            ready,
+            is_over,
+            rng: rng.into(),
+            records: Vec::with_capacity(1 << 20).into(),
+        }
     }
 
     /// Sends and receives until the soak is over and every confirmed message has arrived.

@@ -18,9 +18,13 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use tickmq_suite::Proxy;
+use tickmq_suite::memory::CountingAllocator;
 use tickmq_suite::rabbitmq::Node;
 
 use self::usage::Usage;
+
+#[global_allocator]
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 const CLIENTS: &str = "--clients";
 
