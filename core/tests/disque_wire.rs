@@ -16,6 +16,7 @@ use tickmq_core::disque::wire::*;
 use tickmq_core::disque::{
     Answer, ClientMachine, Config, Connection, ConnectionEvent, Fetch, Source,
 };
+use tickmq_core::machine::{Action, Input, Machine};
 use tickmq_core::time::Time;
 use tickmq_core::{Endpoint, Error, ErrorKind, Fate, Result};
 
@@ -334,6 +335,25 @@ fn acknowledgements_past_their_limit_fail_at_once() {
     let id = reply("jobs", "+D-").parse().unwrap();
     machine.settle(IdVerb::Ack, id).unwrap();
     assert!(machine.settle(IdVerb::Ack, id).unwrap_err().to_string().contains("max_settlements"));
+}
+
+#[test]
+fn an_id_that_the_node_may_refuse_shares_no_command_with_good_ones() {
+    let mut machine = ClientMachine::new(Config::new(Endpoint::new("node", 7711)), 0, NOW).unwrap();
+    let Some(Action::Connect(conn, _)) = machine.poll_action() else { panic!("no connection") };
+    machine.handle(NOW, Input::Connected(conn));
+    encoded(|out| machine.transmit(NOW, conn, out));
+    let hello = Hello { id: NodeId::from_bytes(&[b'a'; 40]).ok(), nodes: Vec::new() };
+    machine.receive(NOW, conn, &mut encoded(|out| hello.to_value().encode(out)).into());
+
+    let (good, bad): (JobId, JobId) =
+        (reply("jobs", "+D-").parse().unwrap(), "nope".parse().unwrap());
+    [good, bad, good].into_iter().for_each(|id| machine.settle(IdVerb::Ack, id).unwrap());
+    let expected = encoded(|out| {
+        Command::Ids(IdVerb::Ack, vec![good, good]).encode(out);
+        Command::Ids(IdVerb::Ack, vec![bad]).encode(out);
+    });
+    assert_eq!(encoded(|out| machine.transmit(NOW, conn, out)), expected);
 }
 
 #[test]

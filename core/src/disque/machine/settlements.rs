@@ -17,7 +17,7 @@ const FULL_BATCH_JOBS: usize = 512;
 
 #[derive(Debug, Default)]
 pub(super) struct Settlements {
-    /// Those that can take more jobs: at most one for each verb and node.
+    /// Those that can take more jobs: at most one for each verb, node and layout of id.
     filling: Vec<Batch>,
     /// Those that only wait for their connection.
     sealed: Vec<Batch>,
@@ -188,6 +188,8 @@ impl ClientMachine {
         for (at, batch) in settlements.filling.iter_mut().enumerate() {
             if let Content::Ids(its_verb, ids) = &mut batch.content
                 && (*its_verb == verb && batch.route == route)
+                // A node refuses a whole command for one id that is not in its layout.
+                && ids[0].is_well_formed() == id.is_well_formed()
             {
                 ids.push(id);
                 if ids.len() == FULL_BATCH_JOBS {

@@ -3,7 +3,8 @@
 use tickmq_core::Endpoint;
 use tickmq_core::bytes::BytesMut;
 use tickmq_core::disque::wire::{
-    Command, Counters, Framer, Hello, HelloNode, Job, JobId, NodeId, Reply, ServerError, Value,
+    Command, Counters, ErrorCode, Framer, Hello, HelloNode, Job, JobId, NodeId, Reply, ServerError,
+    Value,
 };
 
 use crate::{Dice, Peer, written};
@@ -25,7 +26,15 @@ impl Peer for Broker {
         let (mut bytes, mut replies) = (BytesMut::from(written), Vec::new());
         while !bytes.is_empty() {
             let frame = Framer::new(usize::MAX).split(&mut bytes).unwrap();
-            let reply = match Command::parse(frame.expect("a whole command").value()).unwrap() {
+            let command = Command::parse(frame.expect("a whole command").value());
+            // The client repeats any id that it was given, since editions differ in their layout.
+            if let Err(refusal) = &command
+                && refusal.code() == ErrorCode::BadId
+            {
+                replies.push(encode(&Value::Error(refusal.clone())));
+                continue;
+            }
+            let reply = match command.unwrap() {
                 Command::GetJob { .. } => continue,
                 Command::Hello => {
                     let nodes = vec![node(0, "a".into(), 7711, 1), node(1, "b".into(), 7711, 1)];
