@@ -23,6 +23,21 @@ impl Pool {
         self.current_bytes
     }
 
+    /// Whether several buffers of the current size have been retired, and all are still in use.
+    pub(super) fn is_outgrown(&mut self) -> bool {
+        let mut usable = self.retired.iter_mut().filter(|(_, bytes)| *bytes >= self.current_bytes);
+        let in_use = usable.try_fold(0, |count, (buffer, bytes)| {
+            (!buffer.try_reclaim(*bytes)).then_some(count + 1)
+        });
+        in_use >= Some(2)
+    }
+
+    /// Leaves the retired buffers to be freed with their last slice.
+    pub(super) fn forget_retired(&mut self) {
+        self.retired.clear();
+        self.retired_bytes = 0;
+    }
+
     /// Moves the contents of `buffer` to the start of its allocation, if that is free and they are
     /// few, so that the same memory serves again while it is in the cache.
     pub(super) fn rewind(&self, buffer: &mut BytesMut) {

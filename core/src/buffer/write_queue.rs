@@ -92,12 +92,18 @@ impl WriteQueue {
         }
     }
 
-    /// Segments start small and double, so that a quiet queue holds little memory.
+    /// Segments start small and double only while several are in use, so that a trickle holds
+    /// little memory however long it lasts.
     #[cold]
     fn start_segment(&mut self, at_least: usize) {
         self.seal();
-        let doubled = (self.pool.current_bytes() * 2).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES);
-        self.pool.renew(&mut self.open, doubled.max(at_least));
+        let mut size = self.pool.current_bytes();
+        if size < MAX_SEGMENT_BYTES && self.pool.is_outgrown() {
+            self.pool.forget_retired();
+            size *= 2;
+        }
+        self.pool
+            .renew(&mut self.open, size.clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES).max(at_least));
     }
 }
 
@@ -140,6 +146,28 @@ impl fmt::Debug for WriteQueue {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn segments_grow_with_what_is_held_and_not_with_what_has_passed() {
+        for (held, expected_bytes) in [(5, MIN_SEGMENT_BYTES), (10_000, MAX_SEGMENT_BYTES)] {
+            let (mut queue, mut in_use) = (WriteQueue::default(), VecDeque::new());
+            for _ in 0..20_000 {
+                queue.put_slice(&[7; 100]);
+                in_use.push_front(queue.pop_segment());
+                in_use.truncate(held);
+            }
+            assert_eq!(queue.pool.current_bytes(), expected_bytes);
+        }
+    }
+
+    #[test]
+    fn a_free_segment_that_is_too_small_does_not_stop_the_growth() {
+        let mut queue = WriteQueue::default();
+        (0..10).for_each(|_| queue.put_slice(&[7; 100]));
+        queue.advance(1000);
+        (0..2000).for_each(|_| queue.put_slice(&[7; 1000]));
+        assert_eq!(queue.pool.current_bytes(), MAX_SEGMENT_BYTES);
+    }
 
     #[test]
     fn bytes_come_out_in_order_however_they_went_in() {

@@ -22,18 +22,15 @@ pub struct StateChanges {
     watcher: Watcher,
 }
 
-#[derive(Debug)]
-pub(super) struct Watcher {
-    id: u64,
-    position: u64,
-}
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Watcher(u64);
 
 impl StateChanges {
     pub(super) fn new(keeper: Arc<dyn StateKeeper>, watcher: Watcher) -> Self {
         Self { keeper, watcher }
     }
 
-    /// Sets how many changes the client keeps for all its watchers: 4,096 by default. A lost
+    /// Sets how many unread changes the client keeps for all its watchers: 4,096 by default. A lost
     /// connection makes two for each producer and consumer on it.
     #[must_use]
     pub fn max_unread_changes(self, changes: usize) -> Self {
@@ -51,16 +48,15 @@ impl StateChanges {
 impl Stream for StateChanges {
     type Item = StateChange;
 
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<StateChange>> {
-        let Self { keeper, watcher } = &mut *self;
-        keeper.poll_change(cx, watcher)
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<StateChange>> {
+        self.keeper.poll_change(cx, self.watcher)
     }
 }
 
 // The next change may never come, and until then a waker would keep its task in memory.
 impl Drop for StateChanges {
     fn drop(&mut self) {
-        self.keeper.forget(&self.watcher);
+        self.keeper.forget(self.watcher);
     }
 }
 
@@ -72,35 +68,18 @@ impl fmt::Debug for StateChanges {
 
 /// Hides the protocol from [`StateChanges`].
 pub(super) trait StateKeeper: Send + Sync {
-    fn poll_change(&self, cx: &mut Context<'_>, watcher: &mut Watcher)
-    -> Poll<Option<StateChange>>;
-    fn forget(&self, watcher: &Watcher);
+    fn poll_change(&self, cx: &mut Context<'_>, watcher: Watcher) -> Poll<Option<StateChange>>;
+    fn forget(&self, watcher: Watcher);
     fn keep(&self, changes: usize);
 }
 
 impl<R: Router> StateKeeper for Shared<R> {
-    fn poll_change(
-        &self,
-        cx: &mut Context<'_>,
-        watcher: &mut Watcher,
-    ) -> Poll<Option<StateChange>> {
-        let Watcher { id, position } = watcher;
-        let polled = self.with(|core| {
-            let log = &mut core.states;
-            *position = log.dropped.max(*position);
-            let change = log.changes.get((*position - log.dropped) as usize);
-            if change.is_none() && !log.has_ended {
-                log.wakers.insert(*id, cx.waker().clone());
-                return Poll::Pending;
-            }
-            Poll::Ready(change.cloned())
-        });
-        *position += u64::from(matches!(polled, Poll::Ready(Some(_))));
-        polled
+    fn poll_change(&self, cx: &mut Context<'_>, watcher: Watcher) -> Poll<Option<StateChange>> {
+        self.with(|core| core.states.poll_change(cx, watcher))
     }
 
-    fn forget(&self, watcher: &Watcher) {
-        self.with(|core| core.states.wakers.remove(&watcher.id));
+    fn forget(&self, watcher: Watcher) {
+        self.with(|core| core.states.readers.remove(&watcher));
     }
 
     fn keep(&self, changes: usize) {
@@ -108,22 +87,30 @@ impl<R: Router> StateKeeper for Shared<R> {
     }
 }
 
-/// The latest changes, which every watcher reads at its own pace.
+/// The changes that some watcher has yet to read. Each reads at its own pace.
 #[derive(Debug, Default)]
 pub(super) struct StateLog {
     changes: VecDeque<StateChange>,
     max_changes: Option<usize>,
     dropped: u64,
-    wakers: BTreeMap<u64, Waker>,
+    readers: BTreeMap<Watcher, Reader>,
     last_watcher: u64,
     has_ended: bool,
+}
+
+#[derive(Debug)]
+struct Reader {
+    position: u64,
+    waker: Option<Waker>,
 }
 
 impl StateLog {
     pub(super) fn push(&mut self, change: StateChange, wakes: &mut Wakes) {
         #[cfg(feature = "tracing")]
         wakes.trace(change.clone());
-        while self.changes.len() >= self.max_changes.unwrap_or(DEFAULT_MAX_CHANGES)
+        let slowest = self.readers.values().map(|reader| reader.position).min();
+        while (slowest.is_none_or(|slowest| self.dropped < slowest)
+            || self.changes.len() >= self.max_changes.unwrap_or(DEFAULT_MAX_CHANGES))
             && self.changes.pop_front().is_some()
         {
             self.dropped += 1;
@@ -140,10 +127,25 @@ impl StateLog {
     /// A watcher of the changes from now on.
     pub(super) fn watch(&mut self) -> Watcher {
         self.last_watcher += 1;
-        Watcher { id: self.last_watcher, position: self.dropped + self.changes.len() as u64 }
+        let (watcher, position) =
+            (Watcher(self.last_watcher), self.dropped + self.changes.len() as u64);
+        self.readers.insert(watcher, Reader { position, waker: None });
+        watcher
+    }
+
+    fn poll_change(&mut self, cx: &mut Context<'_>, watcher: Watcher) -> Poll<Option<StateChange>> {
+        let reader = self.readers.get_mut(&watcher).expect("a reader is kept until it is dropped");
+        reader.position = self.dropped.max(reader.position);
+        let change = self.changes.get((reader.position - self.dropped) as usize);
+        if change.is_none() && !self.has_ended {
+            reader.waker = Some(cx.waker().clone());
+            return Poll::Pending;
+        }
+        reader.position += u64::from(change.is_some());
+        Poll::Ready(change.cloned())
     }
 
     fn notify(&mut self, wakes: &mut Wakes) {
-        std::mem::take(&mut self.wakers).into_values().for_each(|waker| wakes.add(waker));
+        self.readers.values_mut().for_each(|reader| wakes.add(reader.waker.take()));
     }
 }
