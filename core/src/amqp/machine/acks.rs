@@ -30,6 +30,10 @@ impl Acks {
         true
     }
 
+    pub(super) fn has_had_deliveries(&self) -> bool {
+        self.next_tag > 0
+    }
+
     pub(super) fn holds_nothing(&self) -> bool {
         self.held.is_empty() && self.acked.is_empty()
     }

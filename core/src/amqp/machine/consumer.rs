@@ -223,8 +223,22 @@ impl ClientMachine {
         let Some(&Consumer { lane, .. }) = self.consumers.get(&id) else { return self.done() };
         let request = self.expect(now, Pending::Close(lane));
         self.channel(lane).closers.push(request);
+        self.cancel_before_closing(now, id);
         self.end_consumer(now, id, None);
         request
+    }
+
+    /// RabbitMQ's channel gathers acks while a quorum queue is behind, and drops them if it is
+    /// closed. A cancel waits for that queue, and so lets them through.
+    fn cancel_before_closing(&mut self, now: Time, id: ConsumerId) {
+        self.write_acks(id);
+        if let Some(Consumer { lane, subscription: Some(it), phase: Phase::Ready, acks, .. }) =
+            self.consumers.get(&id)
+            && !it.is_cancelled
+            && acks.has_had_deliveries()
+        {
+            self.enqueue(now, *lane, Call::internal(Step::Cancel(it.tag(id))));
+        }
     }
 
     pub(super) fn write_acks(&mut self, id: ConsumerId) {

@@ -6,8 +6,8 @@ use std::task::{Poll, Waker};
 
 use amqprs::callbacks::ChannelCallback;
 use amqprs::channel::{
-    BasicAckArguments, BasicConsumeArguments, BasicPublishArguments, BasicQosArguments, Channel,
-    ConfirmSelectArguments,
+    BasicAckArguments, BasicCancelArguments, BasicConsumeArguments, BasicPublishArguments,
+    BasicQosArguments, Channel, ConfirmSelectArguments,
 };
 use amqprs::connection::{Connection, OpenConnectionArguments};
 use amqprs::error::Error;
@@ -49,7 +49,9 @@ pub(super) async fn consume(trial: &Trial, feature: Feature) -> Result<Sample> {
         let tag = message.deliver.ok_or("no delivery")?.delivery_tag();
         channel.basic_ack(BasicAckArguments::new(tag, false)).await?;
     }
-    finish(meter.stop(), connection, channel).await
+    let sample = meter.stop();
+    channel.basic_cancel(BasicCancelArguments::new("bench")).await?;
+    finish(sample, connection, channel).await
 }
 
 fn properties(feature: Feature) -> Result<BasicProperties> {

@@ -39,7 +39,9 @@ pub(super) async fn consume(trial: &Trial, feature: Feature) -> Result<Sample> {
         check.body(&delivery.data)?;
         delivery.ack(Default::default()).await?;
     }
-    finish(meter.stop(), connection, channel).await
+    let sample = meter.stop();
+    channel.basic_cancel("bench".into(), Default::default()).await?;
+    finish(sample, connection, channel).await
 }
 
 fn properties(feature: Feature) -> BasicProperties {

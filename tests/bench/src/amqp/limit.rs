@@ -91,7 +91,11 @@ pub(super) fn consume(trial: &Trial) -> Result<Sample> {
             socket.write(&mut out)?;
         }
     }
-    socket.close(meter.stop())
+    let sample = meter.stop();
+    Method::BasicCancel { consumer_tag: "bench".into(), no_wait: false }.encode(1, &mut out)?;
+    socket.write(&mut out)?;
+    socket.read_frames(|_| Ok(()))?;
+    socket.close(sample)
 }
 
 /// An open channel. Only its set-up uses tickmq's connection machine.

@@ -1,7 +1,8 @@
 //! AMQP 0-9-1: the server, and what its cells share.
 //!
 //! Every client publishes transient, mandatory messages with confirms, and consumes with a
-//! prefetch of 1,000, acknowledging each message.
+//! prefetch of 1,000, acknowledging each message. It cancels before it closes, or a quorum queue
+//! would miss the last acknowledgements.
 
 mod amqprs;
 mod cells;

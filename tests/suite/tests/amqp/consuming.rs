@@ -315,3 +315,25 @@ async fn headers_over_the_limit_end_their_consumer_and_no_other(
     assert_eq!(receive(&mut other, 1).await?, ["goes on"]);
     Ok(client.close().await?)
 }
+
+scenarios!([rabbitmq] on [tokio_current, blocking]: a_close_costs_a_quorum_queue_no_acknowledgement);
+
+async fn a_close_costs_a_quorum_queue_no_acknowledgement(rt: Runtime, broker: Broker) -> Outcome {
+    let observer = broker.connect(rt).await?;
+    for closes_client in [false, true] {
+        let client = broker.connect(rt).await?;
+        let queue = client.declare_queue(unique("quorum")).quorum().await?.name;
+        send_all(&client, &queue, &["job"; 250]).await?;
+        let (mut consumer, mut held) = (client.consumer(&queue).await?, Vec::new());
+        while held.len() < 250 {
+            held.push(next(&mut consumer).await?);
+        }
+        // With the first unsettled, each ack is a frame, and the channel falls behind the queue.
+        held.drain(1..).for_each(|delivery| _ = delivery.ack());
+        if closes_client { client.close() } else { consumer.close() }.await?;
+        rt.until(async || observer.inspect_queue(&queue).await.is_ok_and(|it| it.messages > 0))
+            .await;
+        assert_eq!(observer.inspect_queue(&queue).await?.messages, 1);
+    }
+    Ok(observer.close().await?)
+}
