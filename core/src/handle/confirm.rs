@@ -19,35 +19,44 @@ use crate::{Error, Result};
 /// next `flush` or `close`.
 pub struct Confirm {
     block: Arc<Block>,
-    slot: u16,
-    has_waited: bool,
+    /// Its slot, and [`Self::HAS_WAITED`]. With two fields it moves in registers; a third would
+    /// have every send copy it through memory, and stall on that.
+    place: u16,
 }
 
 impl Confirm {
+    const HAS_WAITED: u16 = 1 << 15;
+
     #[inline]
     pub(super) fn new(block: Arc<Block>, slot: usize) -> Self {
-        Self { block, slot: slot as u16, has_waited: false }
+        Self { block, place: slot as u16 }
     }
 
     /// Whether the outcome is known, so that awaiting it will not wait.
     #[inline]
     pub fn is_settled(&self) -> bool {
-        self.block.is_settled(self.slot.into())
+        self.block.is_settled(self.slot().into())
+    }
+
+    #[inline]
+    fn slot(&self) -> u16 {
+        self.place & !Self::HAS_WAITED
     }
 
     /// Leaves a waker, unless the outcome came meanwhile.
     #[cold]
     fn wait(&mut self, waker: &Waker) -> Poll<()> {
         let wakers = &mut lock(&self.block.state).wakers;
-        if self.block.is_settled(self.slot.into()) {
+        if self.is_settled() {
             return Poll::Ready(());
         }
-        let is_mine = |(slot, _): &&mut (u16, Waker)| *slot == self.slot;
-        match self.has_waited.then(|| wakers.iter_mut().find(is_mine)).flatten() {
+        let is_mine = |(slot, _): &&mut (u16, Waker)| *slot == self.slot();
+        let has_waited = self.place & Self::HAS_WAITED != 0;
+        match has_waited.then(|| wakers.iter_mut().find(is_mine)).flatten() {
             Some((_, known)) => known.clone_from(waker),
-            None => wakers.push((self.slot, waker.clone())),
+            None => wakers.push((self.slot(), waker.clone())),
         }
-        self.has_waited = true;
+        self.place |= Self::HAS_WAITED;
         Poll::Pending
     }
 }
@@ -61,7 +70,7 @@ impl Future for Confirm {
             ready!(self.wait(cx.waker()));
         }
         let has_failures = self.block.has_failures.load(Relaxed);
-        Poll::Ready(if has_failures { self.block.outcome(self.slot.into()) } else { Ok(()) })
+        Poll::Ready(if has_failures { self.block.outcome(self.slot().into()) } else { Ok(()) })
     }
 }
 

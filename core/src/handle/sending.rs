@@ -14,6 +14,10 @@ pub trait Outgoing: Unpin {
     /// The protocol.
     type Router: Router;
 
+    /// Runs any code of the application's, before the lock is taken. It may be called again.
+    #[inline]
+    fn prepare(&mut self) {}
+
     /// The size of its payload.
     fn body_len(&self) -> usize;
 
@@ -48,6 +52,7 @@ impl<M: Outgoing> Future for Sending<'_, M> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Confirm>> {
         let Self { sender, message, wait } = &mut *self;
+        message.prepare();
         wait.poll(cx, sender, message.body_len(), |machine, ledger| {
             Ok(message.publish(machine, sender.id())?.map(|ticket| ledger.issue(ticket)))
         })
@@ -67,7 +72,8 @@ pub struct SendBatch<'a, M: Outgoing> {
 impl<'a, M: Outgoing> SendBatch<'a, M> {
     /// Sends `messages` when awaited.
     pub fn new(sender: &'a Sender<M::Router>, messages: impl IntoIterator<Item: Into<M>>) -> Self {
-        let messages: Vec<M> = messages.into_iter().map(Into::into).collect();
+        let mut messages: Vec<M> = messages.into_iter().map(Into::into).collect();
+        messages.iter_mut().for_each(M::prepare);
         Self { sender, confirms: Vec::with_capacity(messages.len()), messages, wait: RoomWait::NEW }
     }
 

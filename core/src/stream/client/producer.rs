@@ -116,14 +116,7 @@ impl Producer {
 
     #[inline]
     fn label<'a>(&'a self, message: Message<'a>) -> Labelled<'a> {
-        let filter_value = match &self.filter {
-            None => FilterValue::None,
-            Some(FilterSource::Property(key)) => FilterValue::InProperty(key),
-            Some(FilterSource::Custom(value_of)) => {
-                FilterValue::Computed(value_of(&message).unwrap_or_default())
-            }
-        };
-        Labelled { message, id: None, filter_value }
+        Labelled { message, id: None, filter: self.filter.as_ref(), custom_value: None }
     }
 }
 
@@ -157,19 +150,20 @@ impl Sending<'_> {
 pub struct Labelled<'a> {
     message: Message<'a>,
     id: Option<u64>,
-    filter_value: FilterValue<'a>,
-}
-
-#[derive(Debug)]
-enum FilterValue<'a> {
-    None,
-    InProperty(&'a str),
+    filter: Option<&'a FilterSource>,
     /// From the application's function, which must not run under the lock.
-    Computed(String),
+    custom_value: Option<String>,
 }
 
 impl Outgoing for Labelled<'_> {
     type Router = StreamRouter;
+
+    #[inline]
+    fn prepare(&mut self) {
+        if let Some(FilterSource::Custom(value_of)) = self.filter {
+            (self.custom_value, self.filter) = (value_of(&self.message), None);
+        }
+    }
 
     #[inline]
     fn body_len(&self) -> usize {
@@ -179,10 +173,9 @@ impl Outgoing for Labelled<'_> {
     #[inline]
     fn publish(&mut self, machine: &mut ClientMachine, id: ProducerId) -> Result<Option<Ticket>> {
         let Some(permit) = machine.reserve(id)? else { return Ok(None) };
-        let filter_value = match &self.filter_value {
-            FilterValue::None => Cow::Borrowed(""),
-            FilterValue::InProperty(key) => text_property(&self.message, key)?,
-            FilterValue::Computed(value) => value.into(),
+        let filter_value = match self.filter {
+            Some(FilterSource::Property(key)) => text_property(&self.message, key)?,
+            _ => self.custom_value.as_deref().unwrap_or_default().into(),
         };
         permit.publish(&self.message, Label { id: self.id, filter_value: &filter_value }).map(Some)
     }
