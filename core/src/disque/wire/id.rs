@@ -37,7 +37,10 @@ impl JobId {
     #[inline(always)]
     pub fn from_bytes(text: &[u8]) -> Result<Self, Malformed> {
         // With the usual length known, the check and the copy become a few wide instructions.
-        <&[u8; 40]>::try_from(text).map_or_else(|_| Self::parse(text), |usual| Self::parse(usual))
+        match <&[u8; 40]>::try_from(text) {
+            Ok(usual) => Self::parse(usual),
+            Err(_) => Self::parse(text),
+        }
     }
 
     #[inline(always)]
