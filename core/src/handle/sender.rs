@@ -1,7 +1,7 @@
 //! Opening, flushing and closing, the same for every protocol's producer.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
+use std::future::{poll_fn, ready};
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use super::ledger::Ledger;
 use super::{Core, Handle, Operation, Router};
 use crate::machine::ProducerId;
 use crate::time::Time;
-use crate::{Error, Fate};
+use crate::{Error, Fate, Result};
 
 /// The handle's side of one producer. Dropping it has the machine drain and close the producer.
 #[derive(Debug)]
@@ -75,13 +75,25 @@ impl<R: Router> Sender<R> {
 
     /// Has the machine refuse further sends, those that wait for room too, and then flushes.
     pub fn close(self: &Arc<Self>) -> Operation<()> {
+        let close = self.close;
+        self.close_with(move |core, now, id| {
+            close(core, now, id);
+            ready(Ok(()))
+        })
+    }
+
+    /// As [`close`](Self::close), where `close` gives a reply of the broker's to wait for as well.
+    pub fn close_with<T: Send, F: Future<Output = Result<T>> + Send>(
+        self: &Arc<Self>,
+        close: impl FnOnce(&mut Core<R>, Time, ProducerId) -> F + Send + 'static,
+    ) -> Operation<()> {
         let sender = self.clone();
         Operation::new(async move {
-            sender.handle.with_now(|core, now| {
-                (sender.close)(core, now, sender.id);
+            let reply = sender.handle.with_now(|core, now| {
                 core.wake_senders(sender.id);
+                close(core, now, sender.id)
             });
-            sender.flush().await
+            reply.await.and(sender.flush().await)
         })
     }
 

@@ -62,7 +62,7 @@ impl<R: Router> Core<R> {
     }
 
     /// Has a producer's waiting sends try again, for a reason other than a new outcome.
-    pub fn wake_senders(&mut self, producer: ProducerId) {
+    pub(super) fn wake_senders(&mut self, producer: ProducerId) {
         if let Some(ledger) = self.ledgers.get_mut(&producer) {
             ledger.senders.call(usize::MAX, &mut self.wakes);
         }

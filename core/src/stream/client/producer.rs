@@ -94,13 +94,8 @@ impl Producer {
 
     /// Refuses further sends, from clones too, then flushes and frees the producer on the broker.
     pub fn close(&self) -> Operation<()> {
-        let sender = self.sender.clone();
-        Operation::new(async move {
-            let freed = sender.handle().with_now(|core, now| {
-                core.wake_senders(sender.id());
-                core.router.replies.expect(core.machine.close_producer(now, sender.id()))
-            });
-            freed.await.and(sender.flush().await)
+        self.sender.close_with(|core, now, id| {
+            core.router.replies.expect(core.machine.close_producer(now, id))
         })
     }
 
