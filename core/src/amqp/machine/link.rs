@@ -313,13 +313,11 @@ impl ClientMachine {
 
     pub(super) fn pace_reads(&mut self, now: Time, side: Side) {
         let link = &self.links[side as usize];
-        if link.overfull > 0 && link.is_open() && self.must_read_on(side) {
+        let mut must_pause = link.overfull > 0 && link.is_open();
+        if must_pause && self.must_read_on(side) {
             self.shed_full_consumers(now, side);
+            must_pause = self.feeds_full_consumer(side);
         }
-        let link = &self.links[side as usize];
-        let must_pause = link.overfull > 0
-            && link.is_open()
-            && (!self.must_read_on(side) || self.feeds_full_consumer(side));
         let link = &mut self.links[side as usize];
         if let Phase::Connected(conn, connection) = &mut link.phase
             && std::mem::replace(&mut link.is_paused, must_pause) != must_pause

@@ -119,18 +119,12 @@ impl<'a> Scanner<'a> {
     #[inline(always)]
     fn number(&mut self) -> Result<i64, Stop> {
         let digits = match self.bytes[self.position..] {
-            [_, b'\r', b'\n', ..] => 1,
-            [_, _, b'\r', b'\n', ..] => 2,
-            [_, _, _, b'\r', b'\n', ..] => 3,
-            _ => return self.any_number(),
+            [_, b'\r', b'\n', ..] => self.payload(1)?,
+            [_, _, b'\r', b'\n', ..] => self.payload(2)?,
+            [_, _, _, b'\r', b'\n', ..] => self.payload(3)?,
+            _ => self.line("-9223372036854775808".len())?,
         };
-        let number = parse_integer(self.payload(digits)?);
-        number.map_or_else(|| Stop::malformed("a number is not one"), Ok)
-    }
-
-    fn any_number(&mut self) -> Result<i64, Stop> {
-        let number = parse_integer(self.line("-9223372036854775808".len())?);
-        number.map_or_else(|| Stop::malformed("a number is not one"), Ok)
+        parse_integer(digits).map_or_else(|| Stop::malformed("a number is not one"), Ok)
     }
 
     #[inline(always)]

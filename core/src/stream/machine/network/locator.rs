@@ -278,7 +278,7 @@ impl Network {
             (
                 Question::Request(Request::CreateSuperStream { name, partitions, .. }),
                 Err(error),
-            ) if error.detail() == Some(&Code::STREAM_ALREADY_EXISTS) => {
+            ) if Code::of(&error) == Some(Code::STREAM_ALREADY_EXISTS) => {
                 let (super_stream, wanted) = (name.clone(), partitions.clone());
                 ask.question = Question::HasPartitions { super_stream, wanted };
                 ask.is_sent = false;
