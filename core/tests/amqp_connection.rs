@@ -249,3 +249,12 @@ fn heartbeats_do_not_pile_up_and_silence_ends_the_connection() {
     assert_eq!(rig.sent(), HEARTBEAT);
     assert_eq!(rig.0.tick(at(4)).unwrap_err().kind(), ErrorKind::ConnectionLost);
 }
+
+#[test]
+fn a_mechanism_that_the_broker_does_not_offer_is_named() {
+    let config = Config::from_url("amqps://broker?auth_mechanism=external").unwrap();
+    let mut rig = Rig(Connection::new(&config, Time::ZERO).unwrap(), BytesMut::new());
+    let error = rig.hear(&from_broker("handshake")[0]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Authentication);
+    assert!(error.to_string().contains("not EXTERNAL"), "{error}");
+}

@@ -280,8 +280,14 @@ fn losing_a_discovered_nsqd_after_the_last_producer_closed_is_no_interruption() 
         Event::State(change) => Some(change.to_string()),
         _ => None,
     });
-    assert_eq!(changes.last().unwrap(), "producer for \"t\" is closed");
-    assert!(!changes.concat().contains("recovering"), "{changes:?}");
+    assert_eq!(
+        changes,
+        [
+            "connection is at work with a:1",
+            "producer for \"t\" is at work with a:1",
+            "producer for \"t\" is closed"
+        ]
+    );
 }
 
 #[test]
