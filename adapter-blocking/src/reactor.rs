@@ -18,6 +18,7 @@ use tickmq_core::time::Time;
 use crate::socket::{MioSocket, Readiness};
 
 const WAKE_TOKEN: Token = Token(0);
+pub(crate) const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 
 pub(crate) struct Reactor {
     poll: mio::Poll,
@@ -27,7 +28,7 @@ pub(crate) struct Reactor {
 
 /// What the driver waits for. There is one task, so any of them simply has it polled.
 pub(crate) struct Sources {
-    registry: Registry,
+    pub(crate) registry: Registry,
     sockets: Mutex<BTreeMap<Token, Arc<Readiness>>>,
     last_token: AtomicUsize,
     deadline: Mutex<Option<Instant>>,
@@ -81,7 +82,7 @@ impl Reactor {
 impl Sources {
     pub(crate) fn register(&self, stream: &mut TcpStream) -> io::Result<(Token, Arc<Readiness>)> {
         let token = Token(self.last_token.fetch_add(1, AcqRel) + 1);
-        self.registry.register(stream, token, Interest::READABLE | Interest::WRITABLE)?;
+        self.registry.register(stream, token, BOTH_WAYS)?;
         Ok((token, lock(&self.sockets).entry(token).or_default().clone()))
     }
 

@@ -9,14 +9,14 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
 use std::thread;
 
-use mio::Token;
 use mio::event::Event;
 use mio::net::TcpStream;
+use mio::{Interest, Token};
 use tickmq_core::Endpoint;
 use tickmq_core::bytes::BytesMut;
 use tickmq_core::driver::{Socket, ZeroedReads};
 
-use crate::reactor::Sources;
+use crate::reactor::{BOTH_WAYS, Sources};
 
 pub(crate) struct MioSocket {
     stream: TcpStream,
@@ -24,6 +24,7 @@ pub(crate) struct MioSocket {
     readiness: Arc<Readiness>,
     sources: Arc<Sources>,
     reads: ZeroedReads,
+    is_muted: bool,
 }
 
 /// What mio last said of a socket. Its events are edges, so they must be remembered.
@@ -60,7 +61,14 @@ impl MioSocket {
     async fn connect_to(sources: Arc<Sources>, address: SocketAddr) -> io::Result<Self> {
         let mut stream = TcpStream::connect(address)?;
         let (token, readiness) = sources.register(&mut stream)?;
-        let socket = Self { stream, token, readiness, sources, reads: ZeroedReads::default() };
+        let socket = Self {
+            stream,
+            token,
+            readiness,
+            sources,
+            reads: ZeroedReads::default(),
+            is_muted: false,
+        };
         poll_fn(|_| {
             when_ready(&socket.readiness.writable, || {
                 socket.stream.take_error()?.map_or(Ok(()), Err)?;
@@ -78,6 +86,9 @@ impl MioSocket {
 
 impl Socket for MioSocket {
     fn poll_read(&mut self, _: &mut Context<'_>, buffer: &mut BytesMut) -> Poll<io::Result<usize>> {
+        if self.is_muted {
+            return self.reads.try_read(buffer, |space| self.stream.read(space));
+        }
         let Readiness { readable, has_ended, .. } = &*self.readiness;
         if !readable.load(Relaxed) {
             return Poll::Pending;
@@ -98,6 +109,13 @@ impl Socket for MioSocket {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         when_ready(&self.readiness.writable, || self.stream.write_vectored(slices))
+    }
+
+    fn set_muted(&mut self, is_muted: bool) -> io::Result<()> {
+        self.is_muted = is_muted;
+        self.readiness.readable.store(true, Relaxed);
+        let interest = if is_muted { Interest::WRITABLE } else { BOTH_WAYS };
+        self.sources.registry.reregister(&mut self.stream, self.token, interest)
     }
 }
 

@@ -5,7 +5,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, Read};
 use std::net::TcpStream;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -78,7 +78,7 @@ impl Io for SmolIo {
         Box::pin(async move {
             let stream = smol::net::TcpStream::connect((endpoint.host(), endpoint.port())).await?;
             stream.set_nodelay(true)?;
-            Ok(SmolSocket { stream: stream.into(), reads: ZeroedReads::default() })
+            Ok(SmolSocket { stream: stream.into(), reads: ZeroedReads::default(), is_muted: false })
         })
     }
 
@@ -105,6 +105,7 @@ impl Io for SmolIo {
 struct SmolSocket {
     stream: Arc<Async<TcpStream>>,
     reads: ZeroedReads,
+    is_muted: bool,
 }
 
 impl Socket for SmolSocket {
@@ -113,6 +114,9 @@ impl Socket for SmolSocket {
         cx: &mut Context<'_>,
         buffer: &mut BytesMut,
     ) -> Poll<io::Result<usize>> {
+        if self.is_muted {
+            return self.reads.try_read(buffer, |space| self.stream.get_ref().read(space));
+        }
         if self.reads.take_drained() {
             // This saves a read that would find nothing. The reactor also reports bytes that are
             // there already, so its older reports can go unheeded.
@@ -129,5 +133,10 @@ impl Socket for SmolSocket {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         Pin::new(&mut &*self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn set_muted(&mut self, is_muted: bool) -> io::Result<()> {
+        self.is_muted = is_muted;
+        Ok(())
     }
 }

@@ -5,18 +5,19 @@
 
 #![forbid(unsafe_code)]
 
-use std::io::{self, IoSlice};
+mod socket;
+
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use tickmq_core::bytes::{BufMut, BytesMut};
-use tickmq_core::driver::{Clock, Connect, Dialing, Io, READ_BYTES, Socket};
+use tickmq_core::driver::{Clock, Connect, Dialing, Io};
 use tickmq_core::time::Time;
 pub use tickmq_core::*;
-use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep_until};
+
+use self::socket::TokioSocket;
 
 /// Connects with any protocol's `Config`, and runs the client as a task of the current runtime.
 ///
@@ -51,7 +52,7 @@ impl Io for TokioIo {
         Box::pin(async move {
             let stream = TcpStream::connect((endpoint.host(), endpoint.port())).await?;
             stream.set_nodelay(true)?;
-            Ok(TokioSocket(stream))
+            Ok(TokioSocket::new(stream))
         })
     }
 
@@ -66,26 +67,5 @@ impl Io for TokioIo {
     // A plain wake would put the driver ahead of the future in `block_on` dozens of times over.
     fn yield_now(&mut self, cx: &mut Context<'_>) {
         let _ = pin!(tokio::task::yield_now()).poll(cx);
-    }
-}
-
-struct TokioSocket(TcpStream);
-
-impl Socket for TokioSocket {
-    fn poll_read(
-        &mut self,
-        cx: &mut Context<'_>,
-        buffer: &mut BytesMut,
-    ) -> Poll<io::Result<usize>> {
-        let mut space = buffer.limit(READ_BYTES);
-        pin!(self.0.read_buf(&mut space)).poll(cx)
-    }
-
-    fn poll_write(
-        &mut self,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.0).poll_write_vectored(cx, slices)
     }
 }

@@ -52,6 +52,12 @@ pub trait Socket: Send + Unpin + 'static {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>>;
+
+    /// While a socket is muted, the driver reads it by the clock. Arriving bytes then need wake
+    /// nothing, but a read must still find them. Ignoring this costs only CPU.
+    fn set_muted(&mut self, _is_muted: bool) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Serves [`Socket::poll_read`] from a reader that needs initialised memory.
@@ -79,6 +85,21 @@ impl ZeroedReads {
         buffer.truncate(start + count);
         self.recent_bytes = count.max(self.recent_bytes / 2);
         result
+    }
+
+    /// Serves a [muted](Socket::set_muted) socket, with a `read` that does not block.
+    pub fn try_read(
+        &mut self,
+        buffer: &mut BytesMut,
+        read: impl FnOnce(&mut [u8]) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        if self.take_drained() {
+            return Poll::Pending;
+        }
+        self.read_into(buffer, |space| match read(space) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Poll::Pending,
+            result => Poll::Ready(result),
+        })
     }
 
     /// Says, once, that the last read left space unused, so that the socket was empty then.

@@ -3,6 +3,7 @@
 //! An adapter implements [`Io`] and spawns the task that [`Connect::launch`] returns.
 
 mod io;
+mod rest;
 mod socket_state;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -13,7 +14,7 @@ use std::task::{Context, Poll};
 
 pub use self::io::{Clock, Dialing, Io, READ_BYTES, Socket, ZeroedReads};
 use self::socket_state::{Open, SocketState};
-use crate::handle::{Core, Handle, Operation, Router, Shared};
+use crate::handle::{Core, Handle, News, Operation, Router, Shared};
 use crate::machine::{Action, ConnId, Input, Machine};
 use crate::time::Time;
 use crate::{Endpoint, Error, ErrorKind, Result};
@@ -76,7 +77,9 @@ impl<R: Router, I: Io> Future for Driver<R, I> {
             // A step on one socket can leave work on another that already had its turn.
             driver.has_more_to_do |= driver.sockets.values().any(|(_, socket)| socket.is_waiting());
 
-            let Some(parked) = driver.shared.park(cx.waker(), driver.timer) else {
+            let rest_end = driver.sockets.values().filter_map(|(_, it)| it.rest_end()).min();
+            let timer = rest_end.or(driver.timer);
+            let Some(parked) = driver.shared.park(cx.waker(), timer) else {
                 if driver.has_more_to_do {
                     break;
                 }
@@ -116,31 +119,40 @@ impl<R: Router, I: Io> Driver<R, I> {
     fn read(&mut self, cx: &mut Context<'_>, conn: ConnId) -> Result<()> {
         let now = self.now;
         if let Some((_, socket)) = self.sockets.get_mut(&conn)
-            && socket.poll_dial(cx)?
+            && socket.poll_dial(cx, now)?
         {
             self.with_core(cx, |core| core.machine.handle(now, Input::Connected(conn)));
         }
-        let mut turn_bytes = 0;
+        let open = open_socket(&mut self.sockets, conn);
+        if open.is_none_or(|open| open.is_resting(now)) {
+            return Ok(());
+        }
+        let (mut turn_bytes, mut news) = (0, News::default());
         while let Some(open) = open_socket(&mut self.sockets, conn).filter(|open| !open.is_paused) {
             if turn_bytes >= TURN_BYTES {
-                self.has_more_to_do = true;
+                // What is left in the socket is not to wait for the end of a rest.
+                (self.has_more_to_do, news.has_other) = (true, true);
                 break;
             }
             if !open.has_backlog {
                 let Poll::Ready(count) = open.poll_read(cx)? else { break };
                 self.shared.traffic.note_read(count);
                 turn_bytes += count;
+                news.bytes += count;
             }
             open.has_backlog = open.link.decode()?;
             let bytes = open.link.received();
             let held = bytes.len();
             if held > 0 {
-                let receive = |core: &mut Core<R>| core.machine.receive(now, conn, bytes);
+                let receive = |core: &mut Core<R>| core.receive(now, conn, bytes, &mut news);
                 self.shared.drive(&mut self.actions, receive);
                 // After a large frame its consumer runs first, which frees the buffer for the next.
                 turn_bytes = turn_bytes.max(held - bytes.len());
                 self.act(cx);
             }
+        }
+        if let Some(open) = open_socket(&mut self.sockets, conn) {
+            self.has_more_to_do |= open.rest_after(now, news)?;
         }
         Ok(())
     }
@@ -185,7 +197,7 @@ impl<R: Router, I: Io> Driver<R, I> {
             | Action::Close(conn)) = action;
             match (action, open_socket(&mut self.sockets, conn)) {
                 (Action::Connect(_, endpoint), _) => {
-                    let dialing = SocketState::Dialing(self.io.dial(&endpoint));
+                    let dialing = SocketState::Dialing(self.io.dial(&endpoint), self.now);
                     self.sockets.insert(conn, (endpoint, dialing));
                     self.has_more_to_do = true;
                 }
@@ -226,6 +238,6 @@ fn open_socket<S>(
 ) -> Option<&mut Open<S>> {
     match sockets.get_mut(&conn)? {
         (_, SocketState::Open(open)) => Some(open),
-        (_, SocketState::Dialing(_)) => None,
+        (_, SocketState::Dialing(..)) => None,
     }
 }

@@ -5,13 +5,16 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Buf;
 
+use super::rest::Rests;
 use super::{Dialing, Socket};
-use crate::handle::Traffic;
+use crate::handle::{News, Traffic};
 use crate::link::Link;
+use crate::time::Time;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) enum SocketState<S> {
-    Dialing(Dialing<S>),
+    /// Since this time.
+    Dialing(Dialing<S>, Time),
     Open(Box<Open<S>>),
 }
 
@@ -23,12 +26,13 @@ pub(super) struct Open<S> {
     /// The link holds bytes that the machine should see before anything more is read.
     pub(super) has_backlog: bool,
     is_write_blocked: bool,
+    rests: Rests,
 }
 
 impl<S: Socket> SocketState<S> {
     /// Whether the socket has just opened.
-    pub(super) fn poll_dial(&mut self, cx: &mut Context<'_>) -> Result<bool> {
-        let Self::Dialing(dialing) = self else { return Ok(false) };
+    pub(super) fn poll_dial(&mut self, cx: &mut Context<'_>, now: Time) -> Result<bool> {
+        let Self::Dialing(dialing, since) = self else { return Ok(false) };
         let Poll::Ready(dialed) = dialing.as_mut().poll(cx) else { return Ok(false) };
         let socket = dialed.map_err(|error| {
             Error::from_cause(ErrorKind::Connect, error).context("cannot connect")
@@ -40,6 +44,7 @@ impl<S: Socket> SocketState<S> {
             is_paused: false,
             has_backlog: false,
             is_write_blocked: false,
+            rests: Rests::new(now - *since),
         }));
         Ok(true)
     }
@@ -47,6 +52,11 @@ impl<S: Socket> SocketState<S> {
     /// Whether the machine has bytes for a socket that could take them.
     pub(super) fn is_waiting(&self) -> bool {
         matches!(self, Self::Open(open) if open.wants_transmit && !open.is_write_blocked)
+    }
+
+    /// When to read a socket whose bytes wake nothing.
+    pub(super) fn rest_end(&self) -> Option<Time> {
+        if let Self::Open(open) = self { open.rests.end() } else { None }
     }
 }
 
@@ -57,6 +67,22 @@ impl<S: Socket> Open<S> {
             Ok(0) => Err(Error::new(ErrorKind::ConnectionLost, "the peer closed the connection")),
             read => read.map_err(lost),
         })
+    }
+
+    pub(super) fn is_resting(&self, now: Time) -> bool {
+        self.rests.is_too_early(now)
+    }
+
+    /// Starts a rest, goes on to the next, or listens again, by what the reads of a turn brought.
+    /// Returns whether it must be read once more, to leave a waker.
+    pub(super) fn rest_after(&mut self, now: Time, news: News) -> Result<bool> {
+        let was_muted = self.rests.end().is_some();
+        self.rests.note(now, news, self.is_write_blocked);
+        let is_muted = self.rests.end().is_some();
+        if is_muted != was_muted {
+            self.socket.set_muted(is_muted).map_err(lost)?;
+        }
+        Ok(was_muted && !is_muted)
     }
 
     /// Writes until the link is empty.

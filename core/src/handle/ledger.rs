@@ -7,7 +7,7 @@ use super::backlog::Backlog;
 use super::confirm::Block;
 use super::{Budget, Confirm, Line, Waiters, Wakes, lock};
 use crate::window::{Settled, Ticket};
-use crate::{Error, Result};
+use crate::{Error, Result, SendLimits};
 
 const SLOTS: u64 = Block::SLOTS as u64;
 
@@ -17,6 +17,10 @@ pub(super) struct Ledger {
     blocks: VecDeque<Arc<Block>>,
     first_ticket: u64,
     next_ticket: u64,
+    settled: u64,
+    max_messages: u64,
+    /// How many sends the window held when it last had no room, unless it has emptied since.
+    full_at: Option<u64>,
     spare: Option<Arc<Block>>,
     unreported: Arc<Mutex<Failures>>,
     /// The latest failure that a flush reported, with the number of such reports.
@@ -31,6 +35,10 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
+    pub(super) fn new(limits: &SendLimits) -> Self {
+        Self { max_messages: limits.max_messages as u64, ..Self::default() }
+    }
+
     /// The confirm of the next send. Tickets come in order and without gaps.
     #[inline]
     pub(super) fn issue(&mut self, ticket: Ticket) -> Confirm {
@@ -53,6 +61,7 @@ impl Ledger {
 
     pub(super) fn settle(&mut self, Settled { tickets, outcome }: Settled, wakes: &mut Wakes) {
         let (mut next, end) = (tickets.start.0, tickets.end.0);
+        self.settled += end - next;
         while next < end {
             let (slot, count) = (next % SLOTS, (end - next).min(SLOTS - next % SLOTS));
             let block = &self.blocks[((next - self.first_ticket) / SLOTS) as usize];
@@ -70,11 +79,27 @@ impl Ledger {
         self.senders.call((tickets.end.0 - tickets.start.0) as usize, wakes);
         if settled_end == self.next_ticket() {
             self.backlog.stop_pacing();
+            self.full_at = None;
         }
     }
 
     pub(super) fn next_ticket(&self) -> Ticket {
         Ticket(self.next_ticket)
+    }
+
+    /// The number of sends without an outcome.
+    pub(super) fn awaited(&self) -> u64 {
+        self.next_ticket - self.settled
+    }
+
+    pub(super) fn note_full_window(&mut self) {
+        self.full_at = Some(self.awaited());
+        self.backlog.note_full_window();
+    }
+
+    /// Whether over half of the window is free, whichever of its limits counts.
+    pub(super) fn has_much_room(&self) -> bool {
+        self.awaited() < self.full_at.unwrap_or(self.max_messages) / 2
     }
 
     pub(super) fn is_settled_below(&self, end: Ticket) -> bool {

@@ -6,6 +6,7 @@
 mod backlog;
 mod confirm;
 mod ledger;
+mod news;
 mod operation;
 mod receive;
 mod reply;
@@ -19,6 +20,7 @@ mod state_changes;
 mod wakes;
 
 pub use confirm::{Confirm, Confirms};
+pub(crate) use news::News;
 pub use operation::Operation;
 pub use receive::{Budget, Next, NextMany, NextTimeout};
 pub use reply::{Replies, Reply};

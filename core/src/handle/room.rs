@@ -76,7 +76,7 @@ impl<R: Router> RoomWait<R> {
                 return Step::Done(done);
             }
             ledger.budget.refill();
-            ledger.backlog.note_full_window();
+            ledger.note_full_window();
             Step::NoRoom(ledger.senders.join(self.place(), cx.waker(), &mut core.wakes))
         });
         match step {

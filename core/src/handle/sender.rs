@@ -10,7 +10,7 @@ use super::ledger::Ledger;
 use super::{Core, Handle, Operation, Router};
 use crate::machine::ProducerId;
 use crate::time::Time;
-use crate::{Error, Fate, Result};
+use crate::{Error, Fate, Result, SendLimits};
 
 /// The handle's side of one producer. Dropping it has the machine drain and close the producer.
 #[derive(Debug)]
@@ -30,11 +30,11 @@ impl<R: Router> Sender<R> {
         handle: Handle<R>,
         id: ProducerId,
         subject: String,
-        timeout: Duration,
+        limits: SendLimits,
         close: fn(&mut Core<R>, Time, ProducerId),
     ) -> Self {
-        handle.with(|core| core.ledgers.insert(id, Ledger::default()));
-        Self { handle, id, subject, close, timeout, turns: Arc::default() }
+        handle.with(|core| core.ledgers.insert(id, Ledger::new(&limits)));
+        Self { handle, id, subject, close, timeout: limits.timeout, turns: Arc::default() }
     }
 
     /// The client.

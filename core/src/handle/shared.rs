@@ -7,10 +7,12 @@ use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 use std::{fmt, mem};
 
+use bytes::BytesMut;
+
 use super::ledger::{Ledger, Orphans};
 use super::sleep::Alarms;
 use super::state_changes::StateLog;
-use super::{Waiters, Wakes, lock};
+use super::{News, Waiters, Wakes, lock};
 use crate::buffer::WriteQueue;
 use crate::driver::Clock;
 use crate::machine::{Action, ConnId, Input, Machine, ProducerId};
@@ -44,6 +46,8 @@ pub struct Core<R: Router> {
     pub(super) awaiting_stop: Waiters,
     pub(super) transmits: u64,
     pub(super) awaiting_transmit: Waiters,
+    /// Kept while the events of a read are routed.
+    news: News,
 }
 
 pub(super) enum DriverState {
@@ -56,7 +60,9 @@ impl<R: Router> Core<R> {
     /// Gives some of a producer's confirms their outcome.
     pub fn settle(&mut self, producer: ProducerId, settled: Settled) {
         if let Some(ledger) = self.ledgers.get_mut(&producer) {
+            let count = settled.tickets.end.0 - settled.tickets.start.0;
             ledger.settle(settled, &mut self.wakes);
+            self.news.add_confirms(count, ledger);
             self.retire_if_done(producer);
         }
     }
@@ -78,6 +84,24 @@ impl<R: Router> Core<R> {
             self.machine.handle(now, Input::Tick);
         }
         self.alarms.ring(now, &mut self.wakes);
+    }
+
+    /// Gives the machine what was read, and adds to `news` what came of it.
+    pub(crate) fn receive(
+        &mut self,
+        now: Time,
+        conn: ConnId,
+        bytes: &mut BytesMut,
+        news: &mut News,
+    ) {
+        self.news = *news;
+        self.machine.receive(now, conn, bytes);
+        while let Some(event) = self.machine.poll_event() {
+            let confirms = self.news.confirms;
+            R::route(self, event);
+            self.news.has_other |= self.news.confirms == confirms;
+        }
+        *news = self.news;
     }
 
     pub(crate) fn transmit(&mut self, now: Time, conn: ConnId, out: &mut WriteQueue) {
@@ -152,6 +176,7 @@ impl<R: Router> Shared<R> {
             awaiting_stop: Waiters::default(),
             transmits: 0,
             awaiting_transmit: Waiters::default(),
+            news: News::default(),
         };
         Self { core: Mutex::new(core), clock, traffic: Traffic::default() }
     }

@@ -92,10 +92,10 @@ impl IntoFuture for ProducerBuilder {
     fn into_future(self) -> Operation<Producer> {
         let (handle, options) = (self.client.handle, self.settings);
         Operation::new(async move {
-            let (name, timeout) = (options.target.name().to_owned(), options.limits.timeout);
+            let (name, limits) = (options.target.name().to_owned(), options.limits);
             let (id, opened) =
                 Asked::with(&handle, |core, now| core.machine.open_producer(now, options))?;
-            let sender = Sender::new(handle, id, name, timeout, |core, now, id| {
+            let sender = Sender::new(handle, id, name, limits, |core, now, id| {
                 core.machine.close_producer(now, id)
             });
             opened.await.map(|_| Producer { sender: Arc::new(sender) })

@@ -49,14 +49,14 @@ impl IntoFuture for ProducerBuilder {
     fn into_future(self) -> Operation<Producer> {
         let Self { client: Client { handle, .. }, queue, options } = self;
         Operation::new(async move {
-            let timeout = options.limits.timeout;
+            let limits = options.limits;
             let id = handle
                 .with_now(|core, now| core.machine.open_producer(now, queue.clone(), options))?;
             let sender = Sender::new(
                 handle,
                 id,
                 String::from_utf8_lossy(&queue).into_owned(),
-                timeout,
+                limits,
                 |core, _, id| core.machine.close_producer(id),
             );
             Ok(Producer { sender: Arc::new(sender), queue })

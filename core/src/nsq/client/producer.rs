@@ -41,7 +41,7 @@ impl IntoFuture for ProducerBuilder {
                 let (id, request) = core.machine.open_producer(now, &topic, limits)?;
                 Result::<_>::Ok((id, core.router.replies.expect(request)))
             })?;
-            let sender = Sender::new(handle, id, topic, limits.timeout, |core, _, id| {
+            let sender = Sender::new(handle, id, topic, limits, |core, _, id| {
                 core.machine.close_producer(id);
             });
             opened.await.map(|()| Producer { sender: Arc::new(sender) })

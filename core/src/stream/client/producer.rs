@@ -42,16 +42,15 @@ impl Producer {
         options: ProducerOptions,
         filter: Option<FilterSource>,
     ) -> Result<Operation<Self>> {
-        let timeout = options.limits.timeout;
+        let limits = options.limits;
         let (id, opened) = handle.with_now(|core, now| {
             let (id, request) = core.machine.open_producer(now, stream, options)?;
             Ok::<_, Error>((id, core.router.replies.expect(request)))
         })?;
         // Made before the wait, so that giving up closes the producer.
-        let sender =
-            Sender::new(handle.clone(), id, stream.to_owned(), timeout, |core, now, id| {
-                core.machine.close_producer(now, id);
-            });
+        let sender = Sender::new(handle.clone(), id, stream.to_owned(), limits, |core, now, id| {
+            core.machine.close_producer(now, id);
+        });
         let sender = Arc::new(sender);
         Ok(Operation::new(async move {
             let last_publishing_id = FromAnswer::from_answer(opened.await?)?;

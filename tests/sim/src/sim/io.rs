@@ -51,7 +51,9 @@ impl Io for SimIo {
             loop {
                 let answer = answer_syn(&mut lock(&world), &endpoint);
                 match answer {
-                    Poll::Ready(Ok((site, peer))) => return Ok(SimSocket { world, site, peer }),
+                    Poll::Ready(Ok((site, peer))) => {
+                        return Ok(SimSocket { world, site, peer, is_muted: false });
+                    }
                     Poll::Ready(Err(error)) => {
                         lock(&world).note(format!("cannot connect to {endpoint}: {error}"));
                         return Err(error);
@@ -101,6 +103,7 @@ pub(super) struct SimSocket {
     world: SharedWorld,
     site: usize,
     peer: Peer,
+    is_muted: bool,
 }
 
 impl SimSocket {
@@ -129,6 +132,7 @@ impl Socket for SimSocket {
         match pipe.arrived_end() {
             Some(End::Closed) => Poll::Ready(Ok(0)),
             Some(End::Reset) => Poll::Ready(Err(ErrorKind::ConnectionReset.into())),
+            None if self.is_muted => Poll::Pending,
             None => connection.wait(cx),
         }
     }
@@ -152,6 +156,11 @@ impl Socket for SimSocket {
             0 => connection.wait(cx),
             count => Poll::Ready(Ok(count)),
         }
+    }
+
+    fn set_muted(&mut self, is_muted: bool) -> io::Result<()> {
+        self.is_muted = is_muted;
+        Ok(())
     }
 }
 

@@ -1,0 +1,83 @@
+//! When confirms are read: at once, unless the sender has outrun the broker. The models of the other
+//! two protocols confirm whole batches, which leaves no reads to save.
+
+use std::time::Duration;
+
+use tickmq_sim::{Network, simulate};
+
+const MILLI: Duration = Duration::from_millis(1);
+const NAME: &str = "orders";
+
+/// Carries 16 MB a second, in many reads.
+const NARROW: Network =
+    Network { latency: MILLI..=MILLI, buffer_bytes: 16 << 10, ..Network::STEADY };
+
+/// The tests of one protocol. `$create` makes [`NAME`].
+macro_rules! confirms {
+    ($protocol:ident $(, $create:ident)?) => {
+        mod $protocol {
+            use tickmq_core::$protocol::{Client, Config, Producer};
+            use tickmq_sim::$protocol::Cluster;
+            use tickmq_sim::{Outcome, Sim};
+
+            use super::*;
+
+            async fn start(sim: &Sim) -> Outcome<(Client, Producer)> {
+                sim.set_network(NARROW);
+                let broker = sim.start(Cluster::new(1));
+                let client = sim.connect(Config::from_url(&broker.url())?).await?;
+                $(client.$create(NAME).await?;)?
+                let producer = client.producer(NAME).await?;
+                producer.send("first").await?.await?;
+                Ok((client, producer))
+            }
+
+            #[test]
+            fn a_flood_is_confirmed_in_few_reads_and_the_send_after_it_at_once() {
+                simulate(0..1, async |sim| {
+                    let (client, producer) = start(&sim).await?;
+                    let (began, before) = (sim.elapsed(), client.statistics());
+                    for _ in 0..10_000 {
+                        producer.send(&[7; 2000]).await?;
+                    }
+                    producer.flush().await?;
+                    let (took, after) = (sim.elapsed() - began, client.statistics());
+                    let bytes = after.bytes_written - before.bytes_written;
+                    let on_the_wire = MILLI * (bytes / NARROW.buffer_bytes as u64) as u32;
+                    assert!(took < on_the_wire + 10 * MILLI, "{took:?} for {on_the_wire:?}");
+                    assert!(after.reads < after.writes / 3, "{after:?}");
+
+                    let began = sim.elapsed();
+                    producer.send("last").await?.await?;
+                    assert!(sim.elapsed() - began < 5 * MILLI);
+                    Ok(())
+                });
+            }
+
+            #[test]
+            fn a_sender_with_room_to_spare_hears_of_each_confirm_at_once_however_long_they_take() {
+                simulate(0..1, async |sim| {
+                    let (_client, producer) = start(&sim).await?;
+                    let far = 20 * MILLI;
+                    sim.set_network(Network { latency: far..=far, buffer_bytes: 8 << 20, ..NARROW });
+                    let mut waits = Vec::new();
+                    for _ in 0..2000 {
+                        let (clock, sent_at) = (sim.clone(), sim.elapsed());
+                        let confirm = producer.send(&[7; 16_000]).await?;
+                        waits.push(sim.spawn(async move { confirm.await.map(|()| clock.elapsed() - sent_at) }));
+                        sim.sleep(MILLI / 10).await;
+                    }
+                    let mut total = Duration::ZERO;
+                    for wait in waits {
+                        total += wait.await?;
+                    }
+                    assert!(total / 2000 < 2 * far + 3 * MILLI, "{:?} on average", total / 2000);
+                    Ok(())
+                });
+            }
+        }
+    };
+}
+
+confirms!(amqp, declare_queue);
+confirms!(disque);
