@@ -112,9 +112,11 @@ impl<'a> Command<'a> {
     pub fn encode(&self, out: &mut WriteQueue) {
         // FIN is sent once a message, so it bypasses the formatting machinery.
         let Self::Fin(id) = self else { return self.encode_formatted(out) };
-        let mut line = *b"FIN ................\n";
-        line[4..20].copy_from_slice(id.as_bytes());
-        out.put_slice(&line);
+        // A line put together on the stack would stall when it is read back.
+        let line = out.buffer("FIN 0123456789abcdef\n".len());
+        line.extend_from_slice(b"FIN ");
+        line.extend_from_slice(id.as_bytes());
+        line.extend_from_slice(b"\n");
     }
 
     fn encode_formatted(&self, out: &mut WriteQueue) {

@@ -49,6 +49,7 @@ impl fmt::Display for Name {
 
 /// A message's id. It is unique only within one topic of one nsqd.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(align(8))] // Copies at odd offsets stall the loads that follow them.
 pub struct MessageId([u8; 16]);
 
 impl MessageId {
