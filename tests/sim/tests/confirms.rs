@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use tickmq_sim::{Network, simulate};
+use tickmq_core::{ErrorKind, Statistics};
+use tickmq_sim::{Fault, Network, simulate};
 
 const MILLI: Duration = Duration::from_millis(1);
 const NAME: &str = "orders";
@@ -18,24 +19,24 @@ macro_rules! confirms {
         mod $protocol {
             use tickmq_core::$protocol::{Client, Config, Producer};
             use tickmq_sim::$protocol::Cluster;
-            use tickmq_sim::{Outcome, Sim};
+            use tickmq_sim::{Broker, Outcome, Sim};
 
             use super::*;
 
-            async fn start(sim: &Sim) -> Outcome<(Client, Producer)> {
+            async fn start(sim: &Sim) -> Outcome<(Broker<Cluster>, Client, Producer)> {
                 sim.set_network(NARROW);
                 let broker = sim.start(Cluster::new(1));
                 let client = sim.connect(Config::from_url(&broker.url())?).await?;
                 $(client.$create(NAME).await?;)?
                 let producer = client.producer(NAME).await?;
                 producer.send("first").await?.await?;
-                Ok((client, producer))
+                Ok((broker, client, producer))
             }
 
             #[test]
             fn a_flood_is_confirmed_in_few_reads_and_the_send_after_it_at_once() {
                 simulate(0..1, async |sim| {
-                    let (client, producer) = start(&sim).await?;
+                    let (_broker, client, producer) = start(&sim).await?;
                     let (began, before) = (sim.elapsed(), client.statistics());
                     for _ in 0..10_000 {
                         producer.send(&[7; 2000]).await?;
@@ -55,9 +56,32 @@ macro_rules! confirms {
             }
 
             #[test]
+            fn a_flood_outlasts_a_pause_and_a_reset_at_any_moment() {
+                simulate(0..10, async |sim| {
+                    let (broker, client, producer) = start(&sim).await?;
+                    let confirms = producer.send_batch(vec![&[7; 2000]; 3000]).await;
+                    sim.sleep_up_to(100 * MILLI).await;
+                    broker.inject(Fault::Freeze(0));
+                    sim.sleep_up_to(100 * MILLI).await;
+                    broker.heal_all();
+                    sim.sleep_up_to(100 * MILLI).await;
+                    broker.reset_connections();
+                    // Disque adds no job twice, so those that were on their way have no known fate.
+                    if let Err(error) = confirms.await {
+                        assert_eq!(error.kind(), ErrorKind::ConnectionLost);
+                    }
+                    producer.send("last").await?.await?;
+                    let Statistics { confirmed, failed, resent, .. } = client.statistics();
+                    assert_eq!(confirmed + failed, 3002);
+                    assert!(failed + resent > 0 && sim.elapsed() < 2000 * MILLI);
+                    Ok(())
+                });
+            }
+
+            #[test]
             fn a_sender_with_room_to_spare_hears_of_each_confirm_at_once_however_long_they_take() {
                 simulate(0..1, async |sim| {
-                    let (_client, producer) = start(&sim).await?;
+                    let (_broker, _client, producer) = start(&sim).await?;
                     let far = 20 * MILLI;
                     sim.set_network(Network { latency: far..=far, buffer_bytes: 8 << 20, ..NARROW });
                     let mut waits = Vec::new();
