@@ -82,6 +82,10 @@ impl MioSocket {
         socket.stream.set_nodelay(true)?;
         Ok(socket)
     }
+
+    fn listen_for(&mut self, interest: Interest) -> io::Result<()> {
+        self.sources.registry.reregister(&mut self.stream, self.token, interest)
+    }
 }
 
 impl Socket for MioSocket {
@@ -111,11 +115,16 @@ impl Socket for MioSocket {
         when_ready(&self.readiness.writable, || self.stream.write_vectored(slices))
     }
 
-    fn set_muted(&mut self, is_muted: bool) -> io::Result<()> {
-        self.is_muted = is_muted;
+    fn try_mute(&mut self) -> bool {
+        // The timers of Windows are too coarse.
+        self.is_muted = cfg!(unix) && self.listen_for(Interest::WRITABLE).is_ok();
+        self.is_muted
+    }
+
+    fn unmute(&mut self) -> io::Result<()> {
+        self.is_muted = false;
         self.readiness.readable.store(true, Relaxed);
-        let interest = if is_muted { Interest::WRITABLE } else { BOTH_WAYS };
-        self.sources.registry.reregister(&mut self.stream, self.token, interest)
+        self.listen_for(BOTH_WAYS)
     }
 }
 

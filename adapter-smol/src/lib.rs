@@ -135,8 +135,14 @@ impl Socket for SmolSocket {
         Pin::new(&mut &*self.stream).poll_write_vectored(cx, slices)
     }
 
-    fn set_muted(&mut self, is_muted: bool) -> io::Result<()> {
-        self.is_muted = is_muted;
+    fn try_mute(&mut self) -> bool {
+        // The timers of Windows are too coarse.
+        self.is_muted = cfg!(unix);
+        self.is_muted
+    }
+
+    fn unmute(&mut self) -> io::Result<()> {
+        self.is_muted = false;
         Ok(())
     }
 }

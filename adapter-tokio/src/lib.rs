@@ -5,6 +5,8 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(target_os = "linux")]
+mod muting;
 mod socket;
 
 use std::pin::{Pin, pin};

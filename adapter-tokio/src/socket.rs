@@ -12,7 +12,7 @@ use tokio::net::TcpStream;
 pub(crate) struct TokioSocket {
     stream: TcpStream,
     #[cfg(target_os = "linux")]
-    muted: Option<tickmq_core::driver::ZeroedReads>,
+    muting: crate::muting::Muting,
 }
 
 impl TokioSocket {
@@ -20,7 +20,7 @@ impl TokioSocket {
         Self {
             stream,
             #[cfg(target_os = "linux")]
-            muted: None,
+            muting: Default::default(),
         }
     }
 }
@@ -32,8 +32,8 @@ impl Socket for TokioSocket {
         buffer: &mut BytesMut,
     ) -> Poll<io::Result<usize>> {
         #[cfg(target_os = "linux")]
-        if let Some(reads) = &mut self.muted {
-            return reads.try_read(buffer, |space| Ok(nix::unistd::read(&self.stream, space)?));
+        if let Some(read) = self.muting.read_past_tokio(&self.stream, buffer) {
+            return read;
         }
         let mut space = buffer.limit(READ_BYTES);
         pin!(self.stream.read_buf(&mut space)).poll(cx)
@@ -47,15 +47,13 @@ impl Socket for TokioSocket {
         Pin::new(&mut self.stream).poll_write_vectored(cx, slices)
     }
 
-    // tokio's thread wakes for every arrival, whether or not a task waits, so the kernel is told to
-    // keep small ones to itself. It reports what has gathered when the mark is lowered again.
     #[cfg(target_os = "linux")]
-    fn set_muted(&mut self, is_muted: bool) -> io::Result<()> {
-        use nix::sys::socket::setsockopt;
-        use nix::{libc, setsockopt_impl, sockopt_impl};
+    fn try_mute(&mut self) -> bool {
+        self.muting.set(&self.stream, true).is_ok()
+    }
 
-        sockopt_impl!(LowWaterMark, SetOnly, libc::SOL_SOCKET, libc::SO_RCVLOWAT, usize);
-        self.muted = is_muted.then(Default::default);
-        Ok(setsockopt(&self.stream, LowWaterMark, &if is_muted { 48 << 10 } else { 1 })?)
+    #[cfg(target_os = "linux")]
+    fn unmute(&mut self) -> io::Result<()> {
+        self.muting.set(&self.stream, false)
     }
 }

@@ -53,9 +53,14 @@ pub trait Socket: Send + Unpin + 'static {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>>;
 
-    /// While a socket is muted, the driver reads it by the clock. Arriving bytes then need wake
-    /// nothing, but a read must still find them. Ignoring this costs only CPU.
-    fn set_muted(&mut self, _is_muted: bool) -> io::Result<()> {
+    /// Has arriving bytes wake nothing, though a read still finds them: the driver will read by the
+    /// clock. It needs a timer that is good to a millisecond. Declining costs only CPU.
+    fn try_mute(&mut self) -> bool {
+        false
+    }
+
+    /// Ends the muting. Reads must then give what came meanwhile.
+    fn unmute(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
@@ -87,7 +92,7 @@ impl ZeroedReads {
         result
     }
 
-    /// Serves a [muted](Socket::set_muted) socket, with a `read` that does not block.
+    /// Serves a [muted](Socket::try_mute) socket, with a `read` that does not block.
     pub fn try_read(
         &mut self,
         buffer: &mut BytesMut,

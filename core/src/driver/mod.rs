@@ -119,7 +119,7 @@ impl<R: Router, I: Io> Driver<R, I> {
     fn read(&mut self, cx: &mut Context<'_>, conn: ConnId) -> Result<()> {
         let now = self.now;
         if let Some((_, socket)) = self.sockets.get_mut(&conn)
-            && socket.poll_dial(cx, now)?
+            && socket.poll_dial(cx)?
         {
             self.with_core(cx, |core| core.machine.handle(now, Input::Connected(conn)));
         }

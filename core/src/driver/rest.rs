@@ -29,8 +29,10 @@ const MAX_FRUITLESS: u32 = 4;
 /// Decides when one connection is left unread.
 #[derive(Debug, Default)]
 pub(super) struct Rests {
-    /// The part of a confirm's delay that is no queue. Adding to it would only slow the sender.
-    round_trip: Duration,
+    dialed_at: Time,
+    /// From the dial to the first bytes, through any proxy. This much of a confirm's delay is taken
+    /// for distance and not for a queue: adding to it would only slow the sender.
+    greeting: Option<Duration>,
     lap: Option<Lap>,
     /// Known once a lap has shown that resting pays.
     pace: Option<Pace>,
@@ -61,8 +63,13 @@ struct Rest {
 }
 
 impl Rests {
-    pub(super) fn new(round_trip: Duration) -> Self {
-        Self { round_trip, ..Self::default() }
+    pub(super) fn new(dialed_at: Time) -> Self {
+        Self { dialed_at, ..Self::default() }
+    }
+
+    /// Ends any rest. The next needs a new lap.
+    pub(super) fn start_over(&mut self) {
+        *self = Self { greeting: self.greeting, ..Self::new(self.dialed_at) };
     }
 
     /// When the connection is to be read again, if it rests.
@@ -77,6 +84,9 @@ impl Rests {
 
     /// Takes what came of one turn's reads. Without a confirm, no further rest begins.
     pub(super) fn note(&mut self, now: Time, news: News, is_socket_full: bool) {
+        if news.bytes > 0 {
+            self.greeting.get_or_insert(now - self.dialed_at);
+        }
         if self.current.take().is_some() {
             let is_fruitless = news.confirms < MIN_READS_SAVED.into();
             self.fruitless = if is_fruitless { self.fruitless + 1 } else { 0 };
@@ -87,7 +97,7 @@ impl Rests {
         };
         let is_flood = !news.has_other && news.fewest_awaited.is_none_or(is_queueing);
         if !is_flood || self.fruitless == MAX_FRUITLESS {
-            *self = Self::new(self.round_trip);
+            self.start_over();
         } else if let Some(awaited) = news.fewest_awaited {
             self.measure(now, news, awaited);
             let length = self.pace.and_then(|pace| self.length(pace, awaited));
@@ -113,7 +123,7 @@ impl Rests {
 
     fn length(&self, pace: Pace, awaited: u64) -> Option<Duration> {
         let delay = pace.per_confirm.saturating_mul(awaited.try_into().unwrap_or(u32::MAX));
-        let queueing = delay.saturating_sub(self.round_trip);
+        let queueing = delay.saturating_sub(self.greeting?);
         let length = (queueing / SHARE).min(pace.per_buffer).min(LONGEST);
         (length >= SHORTEST).then_some(length)
     }
@@ -142,7 +152,7 @@ mod tests {
         gap: Duration,
         each: News,
         is_socket_full: bool,
-        round_trip: Duration,
+        greeting: Duration,
     }
 
     /// 50,000 confirms a second, with 2,000 awaited: a queue of 40 ms.
@@ -156,7 +166,7 @@ mod tests {
             has_other: false,
         },
         is_socket_full: false,
-        round_trip: Duration::ZERO,
+        greeting: Duration::ZERO,
     };
 
     impl Flood {
@@ -168,7 +178,8 @@ mod tests {
 
         /// The state after 500 turns, and the time of the last.
         fn run(self) -> (Rests, Time) {
-            let (mut rests, mut now) = (Rests::new(self.round_trip), Time::ZERO);
+            let (mut rests, mut now) = (Rests::new(Time::ZERO), Time::ZERO + self.greeting);
+            rests.note(now, News { bytes: 1, ..News::default() }, false);
             for _ in 0..500 {
                 let wait = rests.end().map_or(self.gap, |end| end - now);
                 let arrivals = wait.as_nanos().div_ceil(self.gap.as_nanos()) as u32;
@@ -191,7 +202,7 @@ mod tests {
         let awaiting = |count| FLOOD.with(|it| it.fewest_awaited = Some(count));
         assert_eq!(awaiting(1000).rest_micros(), Some(5000));
         assert_eq!(awaiting(10_000).rest_micros(), Some(10_000));
-        assert_eq!(Flood { round_trip: 32 * MILLI, ..FLOOD }.rest_micros(), Some(2000));
+        assert_eq!(Flood { greeting: 32 * MILLI, ..FLOOD }.rest_micros(), Some(2000));
         assert_eq!(FLOOD.with(|it| it.bytes = 1024).rest_micros(), Some(3200));
         let few_large = awaiting(200).with(|it| it.has_much_room = true);
         assert_eq!(Flood { is_socket_full: true, ..few_large }.rest_micros(), Some(1000));
@@ -203,7 +214,7 @@ mod tests {
             (FLOOD.with(|it| it.has_much_room = true), "the broker keeps up"),
             (FLOOD.with(|it| it.fewest_awaited = Some(255)), "the window is small"),
             (FLOOD.with(|it| it.has_other = true), "something else uses the connection"),
-            (Flood { round_trip: 40 * MILLI, ..FLOOD }, "the delay is the network's"),
+            (Flood { greeting: 40 * MILLI, ..FLOOD }, "the delay is the network's"),
             (Flood { gap: MICRO, ..FLOOD }, "the queue is short"),
             (Flood { gap: 4 * MILLI, ..FLOOD }, "reads are rare already"),
         ] {

@@ -31,7 +31,7 @@ pub(super) struct Open<S> {
 
 impl<S: Socket> SocketState<S> {
     /// Whether the socket has just opened.
-    pub(super) fn poll_dial(&mut self, cx: &mut Context<'_>, now: Time) -> Result<bool> {
+    pub(super) fn poll_dial(&mut self, cx: &mut Context<'_>) -> Result<bool> {
         let Self::Dialing(dialing, since) = self else { return Ok(false) };
         let Poll::Ready(dialed) = dialing.as_mut().poll(cx) else { return Ok(false) };
         let socket = dialed.map_err(|error| {
@@ -44,7 +44,7 @@ impl<S: Socket> SocketState<S> {
             is_paused: false,
             has_backlog: false,
             is_write_blocked: false,
-            rests: Rests::new(now - *since),
+            rests: Rests::new(*since),
         }));
         Ok(true)
     }
@@ -78,11 +78,12 @@ impl<S: Socket> Open<S> {
     pub(super) fn rest_after(&mut self, now: Time, news: News) -> Result<bool> {
         let was_muted = self.rests.end().is_some();
         self.rests.note(now, news, self.is_write_blocked);
-        let is_muted = self.rests.end().is_some();
-        if is_muted != was_muted {
-            self.socket.set_muted(is_muted).map_err(lost)?;
+        match (was_muted, self.rests.end().is_some()) {
+            (false, true) if !self.socket.try_mute() => self.rests.start_over(),
+            (true, false) => return self.socket.unmute().map(|()| true).map_err(lost),
+            _ => {}
         }
-        Ok(was_muted && !is_muted)
+        Ok(false)
     }
 
     /// Writes until the link is empty.

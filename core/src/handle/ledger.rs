@@ -19,7 +19,7 @@ pub(super) struct Ledger {
     next_ticket: u64,
     settled: u64,
     max_messages: u64,
-    /// How many sends the window held when it last had no room, unless it has emptied since.
+    /// How many sends the window held when it last had no room, while they stay of about that size.
     full_at: Option<u64>,
     spare: Option<Arc<Block>>,
     unreported: Arc<Mutex<Failures>>,
@@ -72,14 +72,14 @@ impl Ledger {
             self.spare = self.blocks.pop_front();
             self.first_ticket += SLOTS;
         }
-        let settled_end = self.settled_end();
+        let (settled_end, awaited) = (self.settled_end(), self.awaited());
+        self.full_at.take_if(|&mut full_at| awaited == 0 || awaited > 2 * full_at);
         while let Some(flushes) = self.flushes.first_entry().filter(|it| *it.key() <= settled_end) {
             flushes.remove().notify(wakes);
         }
         self.senders.call((tickets.end.0 - tickets.start.0) as usize, wakes);
         if settled_end == self.next_ticket() {
             self.backlog.stop_pacing();
-            self.full_at = None;
         }
     }
 

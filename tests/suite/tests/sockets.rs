@@ -1,5 +1,7 @@
 //! What the driver asks of each adapter's socket while it is muted, and afterwards.
 
+#![cfg(target_os = "linux")]
+
 use std::future::poll_fn;
 use std::io::{self, IoSlice, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -69,7 +71,7 @@ async fn exercise(rt: Runtime, mut io: impl Io) -> io::Result<()> {
     let (mut broker, _) = listener.accept()?;
     assert!(poll_once(read(socket)).await.is_none());
 
-    socket.set_muted(true)?;
+    assert!(socket.try_mute());
     broker.write_all(b"found by the clock")?;
     assert_eq!(read_by_the_clock(rt, socket).await?, "found by the clock");
 
@@ -78,12 +80,12 @@ async fn exercise(rt: Runtime, mut io: impl Io) -> io::Result<()> {
     assert!(write(socket).await? > 0);
 
     broker.write_all(b"came while muted")?;
-    socket.set_muted(false)?;
+    socket.unmute()?;
     assert_eq!(read(socket).await?, "came while muted");
     later(rt, &broker, |mut it| it.write_all(b"!").unwrap());
     assert_eq!(read(socket).await?, "!");
 
-    socket.set_muted(true)?;
+    assert!(socket.try_mute());
     broker.shutdown(std::net::Shutdown::Write)?;
     assert_eq!(read_by_the_clock(rt, socket).await?, "");
     Ok(())

@@ -158,8 +158,13 @@ impl Socket for SimSocket {
         }
     }
 
-    fn set_muted(&mut self, is_muted: bool) -> io::Result<()> {
-        self.is_muted = is_muted;
+    fn try_mute(&mut self) -> bool {
+        self.is_muted = true;
+        true
+    }
+
+    fn unmute(&mut self) -> io::Result<()> {
+        self.is_muted = false;
         Ok(())
     }
 }
