@@ -5,7 +5,7 @@ use std::mem;
 
 use bytes::BytesMut;
 
-/// Enough for a full default window, past which buffers go back to the allocator, but for one.
+/// Enough for twice a default window, past which buffers go back to the allocator, but for one.
 const MAX_POOLED_BYTES: usize = 20 << 20;
 const GROW_IN_PLACE_FROM_BYTES: usize = 128 << 10;
 

@@ -21,7 +21,7 @@ pub(super) struct Backlog {
 impl Backlog {
     /// A socket that takes nothing for this long has stalled, and the window is there for that.
     pub(super) const PATIENCE: Duration = Duration::from_millis(100);
-    const BATCH_BYTES: usize = 256 << 10;
+    const BATCH_BYTES: usize = 512 << 10;
     const OUTRUN_BYTES: usize = 1 << 20;
 
     /// Whether a send should wait for the driver's next transmit.

@@ -143,8 +143,8 @@ pub struct Budget {
 
 impl Budget {
     const STEPS: usize = 2048;
-    /// Makes a turn about 256 KiB, which the driver can write while it is still in the cache.
-    const BYTES_A_STEP: usize = 128;
+    /// Makes a turn about 512 KiB, which the driver can write while it is still in the cache.
+    const BYTES_A_STEP: usize = 256;
 
     /// Counts one step. On `false`, wake the task and return `Pending` instead of taking it.
     #[inline]

@@ -35,7 +35,7 @@ const SETTLED: u64 = 1 << 63;
 pub struct SendLimits {
     /// A send waits while this many messages are unconfirmed. 10,000 by default.
     pub max_messages: usize,
-    /// A send waits while this many bytes are unconfirmed. 16 MiB by default.
+    /// A send waits while this many bytes are unconfirmed. 8 MiB by default.
     pub max_bytes: usize,
     /// How long a send may wait for room, and then for its confirm. 30 s by default.
     pub timeout: Duration,
@@ -53,7 +53,7 @@ impl SendLimits {
 
 impl Default for SendLimits {
     fn default() -> Self {
-        Self { max_messages: 10_000, max_bytes: 16 << 20, timeout: Duration::from_secs(30) }
+        Self { max_messages: 10_000, max_bytes: 8 << 20, timeout: Duration::from_secs(30) }
     }
 }
 

@@ -27,7 +27,7 @@ pub(super) async fn publish(trial: &Trial, feature: Feature) -> Result<Sample> {
         channel.basic_publish(properties(feature)?, body.to_vec(), arguments.clone()).await?;
         Ok(confirms.of(numbers.next().unwrap_or_default()))
     };
-    trial.publish(&mut meter, send).await?;
+    trial.publish_within(trial.window(), &mut meter, send).await?;
     finish(meter.stop(), connection, channel).await
 }
 

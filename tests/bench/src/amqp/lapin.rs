@@ -17,7 +17,7 @@ pub(super) async fn publish(trial: &Trial, feature: Feature) -> Result<Sample> {
         let queue = trial.name.as_str().into();
         Ok(channel.basic_publish("".into(), queue, options, body, properties(feature)).await?)
     };
-    trial.publish(&mut meter, send).await?;
+    trial.publish_within(trial.window(), &mut meter, send).await?;
     finish(meter.stop(), connection, channel).await
 }
 

@@ -26,7 +26,7 @@ pub(super) fn publish(trial: &Trial) -> Result<Sample> {
     Method::BasicPublish { exchange, routing_key, mandatory: true, immediate: false }
         .encode(1, &mut head)?;
     Properties::default().encode(1, 0, &mut head)?;
-    let window = if trial.load == Load::OneAtATime { 1 } else { super::window(trial) };
+    let window = if trial.load == Load::OneAtATime { 1 } else { trial.window() as u64 };
     let (mut bodies, mut meter) = (trial.bodies(), trial.meter());
     let (mut sent, mut confirmed) = (0, 0);
     while confirmed < trial.messages {

@@ -11,11 +11,10 @@ mod limit;
 mod memory;
 mod ours;
 
-use tickmq_core::SendLimits;
 use tickmq_suite::rabbitmq::Node;
 
 pub use self::memory::cells as memory_cells;
-use crate::harness::{Protocol, Result, Server, Trial, WINDOW};
+use crate::harness::{Protocol, Result, Server, Trial};
 
 /// The benchmarks on a real broker.
 pub const PROTOCOL: Protocol =
@@ -43,9 +42,4 @@ fn start() -> Result<Option<Server>> {
 
 fn port(trial: &Trial) -> Result<u16> {
     Ok(trial.server[0].parse()?)
-}
-
-/// The number of unconfirmed messages that tickmq's default limits allow, for the limit.
-fn window(trial: &Trial) -> u64 {
-    WINDOW.min(SendLimits::default().max_bytes / trial.size.mean().max(1)) as u64
 }

@@ -5,8 +5,8 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use futures_lite::FutureExt;
-use tickmq_core::Confirm;
 use tickmq_core::bytes::Bytes;
+use tickmq_core::{Confirm, SendLimits};
 
 use super::bodies::shared_bodies;
 use super::ticker::Ticker;
@@ -19,11 +19,27 @@ pub const WINDOW: usize = 10_000;
 const MIN_TICK: Duration = Duration::from_micros(50);
 
 impl Trial {
+    /// The unconfirmed messages that tickmq's default limits allow. Other clients are held to it
+    /// too: with large bodies, a longer queue costs them CPU.
+    pub fn window(&self) -> usize {
+        WINDOW.min(SendLimits::default().max_bytes / self.size.mean().max(1))
+    }
+
+    /// [`publish_within`](Self::publish_within) for tickmq, which bounds the bytes itself.
+    pub async fn publish<C: Future<Output = tickmq_core::Result<T>> + Unpin, T>(
+        &self,
+        meter: &mut Meter,
+        send: impl AsyncFnMut(&[u8]) -> Result<C>,
+    ) -> Result {
+        self.publish_within(WINDOW, meter, send).await
+    }
+
     /// Sends the trial's messages at its load and awaits each confirm, timing it unless flat out.
     ///
     /// `send` hands one body to the client and gives the future of its confirm.
-    pub async fn publish<C, T, E>(
+    pub async fn publish_within<C, T, E>(
         &self,
+        window: usize,
         meter: &mut Meter,
         mut send: impl AsyncFnMut(&[u8]) -> Result<C>,
     ) -> Result
@@ -34,9 +50,9 @@ impl Trial {
         let mut bodies = self.bodies();
         match self.load {
             Load::FlatOut => {
-                let mut pending: VecDeque<C> = VecDeque::with_capacity(WINDOW);
+                let mut pending: VecDeque<C> = VecDeque::with_capacity(window);
                 for _ in 0..self.messages {
-                    if pending.len() == WINDOW
+                    if pending.len() == window
                         && let Some(oldest) = pending.pop_front()
                     {
                         oldest.await.map_err(E::into)?;
@@ -57,7 +73,7 @@ impl Trial {
             Load::Paced(rate) => {
                 let period = (Duration::from_secs(1) / rate).max(MIN_TICK);
                 let (start, mut ticker) = (Instant::now(), Ticker::new(self.runtime, period)?);
-                let mut pending: VecDeque<(Instant, C)> = VecDeque::with_capacity(WINDOW);
+                let mut pending: VecDeque<(Instant, C)> = VecDeque::with_capacity(window);
                 let mut sent = 0;
                 while sent < self.messages || !pending.is_empty() {
                     let confirmed = async {
@@ -73,7 +89,7 @@ impl Trial {
                         continue;
                     }
                     let due = (start.elapsed().as_secs_f64() * f64::from(rate)) as u64;
-                    while sent < due.min(self.messages) && pending.len() < WINDOW {
+                    while sent < due.min(self.messages) && pending.len() < window {
                         pending.push_back((Instant::now(), send(bodies.next_body()).await?));
                         sent += 1;
                     }

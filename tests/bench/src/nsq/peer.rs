@@ -21,7 +21,7 @@ const WINDOW: u64 = 5_000;
 pub(super) async fn publish(trial: &Trial) -> Result<Sample> {
     let (mut producer, topic) = connect(trial, quick_flushes()).await?;
     let (mut bodies, meter) = (trial.bodies(), trial.meter());
-    let window = WINDOW.min((16 << 20) / trial.size.mean() as u64).min(trial.messages);
+    let window = WINDOW.min(trial.window() as u64).min(trial.messages);
     for sent in 0..trial.messages {
         if sent >= window {
             confirm(&mut producer).await?;

@@ -20,7 +20,7 @@ const CREDIT_BYTES: usize = 8 << 20;
 
 /// Publishes each message as an entry of its own.
 pub(super) fn publish(trial: &Trial) -> Result<Sample> {
-    publish_entries(trial, super::window(trial.size), None)
+    publish_entries(trial, trial.window(), None)
 }
 
 /// As [`publish`], with no bound in bytes. The broker makes much larger chunks of large messages.

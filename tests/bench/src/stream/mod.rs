@@ -11,7 +11,7 @@ mod peer;
 use tickmq_core::stream::wire::Compression;
 use tickmq_suite::rabbitmq::Node;
 
-use crate::harness::{Cell, Check, Protocol, Result, Server, Size, Trial, WINDOW};
+use crate::harness::{Cell, Check, Protocol, Result, Server, Trial};
 
 /// The benchmarks on a real broker.
 pub const PROTOCOL: Protocol =
@@ -84,9 +84,4 @@ fn start() -> Result<Option<Server>> {
 /// The file of the authority that signed the broker's certificate.
 fn authority(trial: &Trial) -> &str {
     &trial.server[2]
-}
-
-/// The number of unconfirmed messages that tickmq's default limits allow, for the other clients.
-fn window(size: Size) -> usize {
-    WINDOW.min(tickmq_core::SendLimits::default().max_bytes / size.mean().max(1))
 }

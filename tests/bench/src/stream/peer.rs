@@ -64,7 +64,7 @@ pub(super) async fn publish(trial: &Trial, feature: Feature) -> Result<Sample> {
                 producer.send(message(body, 0, feature), on_status).await?;
                 Ok(confirm)
             };
-            trial.publish(&mut meter, send).await?;
+            trial.publish_within(trial.window(), &mut meter, send).await?;
             let sample = meter.stop();
             producer.close().await?;
             Ok(sample)
@@ -79,7 +79,7 @@ async fn flat_out(
     mut send: impl AsyncFnMut(Message, &'static Semaphore) -> Result,
 ) -> Result<Sample> {
     static ROOM: Semaphore = Semaphore::const_new(0);
-    let window = super::window(trial.size);
+    let window = trial.window();
     ROOM.add_permits(window);
     let (mut bodies, meter) = (trial.bodies(), trial.meter());
     for number in 0..trial.messages {
