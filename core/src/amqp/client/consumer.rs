@@ -169,7 +169,7 @@ impl ConsumerBuilder {
     /// than [`max_unread_bytes`](Self::max_unread_bytes).
     ///
     /// Past it the consumer's deliveries go back to the queue, and it starts again with a lower
-    /// prefetch. A stream or an auto-delete queue is left unread instead, and the reply may time out.
+    /// prefetch. Where that cannot be done, as on a stream, reading stops and the reply may time out.
     pub fn max_buffered_bytes(self, bytes: usize) -> Self {
         self.set(|options| options.max_buffered_bytes = bytes)
     }

@@ -34,6 +34,11 @@ impl Acks {
         self.next_tag > 0
     }
 
+    /// How many deliveries the application has not settled.
+    pub(super) fn held_count(&self) -> u64 {
+        self.held.iter().map(|run| run.end - run.start).sum()
+    }
+
     pub(super) fn holds_nothing(&self) -> bool {
         self.held.is_empty() && self.acked.is_empty()
     }

@@ -79,6 +79,12 @@ impl Call {
     }
 }
 
+impl Step {
+    fn is_recover(&self) -> bool {
+        matches!(self, Self::Recover | Self::Setup(Method::BasicRecover { .. }))
+    }
+}
+
 impl Channel {
     /// Whether it is open and its owner's setup is done.
     fn is_set_up(&self) -> bool {
@@ -88,6 +94,12 @@ impl Channel {
 
     pub(super) fn step_in_flight(&self) -> Option<&Step> {
         if let Phase::Calling(call, _) = &self.phase { Some(&call.step) } else { None }
+    }
+
+    /// Whether a `basic.recover` is sure to come. One that the application waits for may be given up.
+    pub(super) fn is_giving_back(&self) -> bool {
+        self.step_in_flight().is_some_and(Step::is_recover)
+            || self.waiting.iter().any(|call| call.request.is_none() && call.step.is_recover())
     }
 
     /// Whether the client's other requests wait for one that the application made.
@@ -205,9 +217,11 @@ impl ClientMachine {
     }
 
     fn start_call(&mut self, now: Time, lane: Lane, mut call: Call) {
-        if let (Step::Recover, Owner::Consumer(consumer)) = (&call.step, self.owner(lane)) {
+        if let (true, Owner::Consumer(consumer)) = (call.step.is_recover(), self.owner(lane)) {
             self.write_acks(consumer);
             self.revoke(consumer);
+            let message = "the consumer gave its deliveries back";
+            self.break_transaction(now, consumer, &Error::new(ErrorKind::Unavailable, message));
         }
         match self.send_step(lane, &mut call.step) {
             Ok(Some(id)) => self.await_reply(now, lane, Phase::Calling(call, id)),

@@ -3,7 +3,6 @@
 use super::acks::Acks;
 use super::channel::{Call, Lane, Owner, Step};
 use super::link::Side;
-use super::record::Record;
 use super::requests::Pending;
 use super::subscription::Subscription;
 use super::transaction::Transaction;
@@ -24,14 +23,16 @@ pub(super) struct Consumer {
     pub(super) subscription: Option<Subscription>,
     pub(super) transaction: Option<Transaction>,
     pub(super) unread: Backlog,
-    phase: Phase,
+    pub(super) phase: Phase,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Phase {
+pub(super) enum Phase {
     /// Before its first channel, for which a request may wait.
     Opening(Option<RequestId>),
     Ready,
+    /// Starting again on the channel that it has, to be rid of its backlog.
+    Shedding,
     Recovering,
 }
 
@@ -40,30 +41,7 @@ impl Consumer {
         matches!(self.phase, Phase::Opening(_))
     }
 
-    fn is_overfull(&self) -> bool {
-        self.subscription.as_ref().is_some_and(|s| self.unread.bytes() > s.options.max_unread_bytes)
-    }
-
-    fn is_past_hard_bound(&self) -> bool {
-        let is_past = |s: &Subscription| self.unread.bytes() > s.options.max_buffered_bytes;
-        self.is_overfull() && self.subscription.as_ref().is_some_and(is_past)
-    }
-
-    /// Gives its new prefetch, if it is past its hard bound and a new channel would lose nothing.
-    fn lower_prefetch(&mut self, record: &Record) -> Option<u16> {
-        let is_full = self.phase == Phase::Ready && self.is_past_hard_bound();
-        let subscription =
-            self.subscription.as_mut().filter(|it| is_full && it.is_redelivered_to());
-        let options = &mut subscription.filter(|it| !it.is_cancelled)?.options;
-        if options.prefetch < 2 || record.queue(&options.queue).is_some_and(|it| it.auto_delete) {
-            return None;
-        }
-        let excess = self.unread.bytes().div_ceil(options.max_unread_bytes.max(1));
-        options.prefetch = (usize::from(options.prefetch) / excess).max(1) as u16;
-        Some(options.prefetch)
-    }
-
-    fn subject(&self) -> Option<Subject> {
+    pub(super) fn subject(&self) -> Option<Subject> {
         self.subscription.as_ref().map(|s| Subject::Consumer(s.options.queue.clone()))
     }
 }
@@ -144,49 +122,6 @@ impl ClientMachine {
             }
         }
         Settlement::Accepted
-    }
-
-    /// Says that the application has taken `bytes` of the consumer's deliveries.
-    #[inline]
-    pub fn release(&mut self, id: ConsumerId, bytes: usize) {
-        let Some(consumer) = self.consumers.get_mut(&id) else { return };
-        let (was_overfull, was_past) = (consumer.is_overfull(), consumer.is_past_hard_bound());
-        consumer.unread.release(bytes);
-        let side = consumer.lane.side;
-        if was_overfull && !consumer.is_overfull() {
-            self.note_overfull(side, false);
-        } else if was_past && !consumer.is_past_hard_bound() {
-            self.timers.set(Timer::Reads(side), Time::ZERO);
-        }
-    }
-
-    /// Whether `side` may bring more to a consumer that is past its hard bound.
-    pub(super) fn feeds_full_consumer(&self, side: Side) -> bool {
-        let mut fed =
-            self.consumers.values().filter(|it| it.lane.side == side && it.phase == Phase::Ready);
-        fed.any(Consumer::is_past_hard_bound)
-    }
-
-    /// Makes way for a reply: each consumer that is past its hard bound gives its deliveries back,
-    /// if it can, and starts again with a prefetch that fits.
-    pub(super) fn shed_full_consumers(&mut self, now: Time, side: Side) {
-        while let Some((lane, prefetch)) = (self.consumers.values_mut())
-            .filter(|it| it.lane.side == side)
-            .find_map(|it| Some((it.lane, it.lower_prefetch(&self.record)?)))
-        {
-            let message =
-                format!("it passed max_buffered_bytes, so its prefetch is now {prefetch}");
-            self.restart_channel(now, lane, Error::new(ErrorKind::Unavailable, message));
-        }
-    }
-
-    /// Whether `side` has an overfull consumer that no prefetch holds back.
-    pub(super) fn has_unbounded_backlog(&self, side: Side) -> bool {
-        let overfull =
-            self.consumers.values().filter(|it| it.lane.side == side && it.is_overfull());
-        overfull
-            .flat_map(|it| &it.subscription)
-            .any(|it| it.options.no_ack || it.options.prefetch == 0)
     }
 
     /// Asks for no more deliveries. [`Event::ConsumerEnded`] follows the last of them, and all can
@@ -275,8 +210,8 @@ impl ClientMachine {
 
     pub(super) fn on_deliveries(&mut self, now: Time, id: ConsumerId, mut batch: Batch) {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
-        if matches!(self.channels[&consumer.lane].step_in_flight(), Some(Step::Recover)) {
-            // They were sent before the broker read the request, which takes them back too.
+        if self.channels[&consumer.lane].is_giving_back() {
+            // They were sent before the broker read `basic.recover`, which takes them back too.
             return;
         }
         let (side, generation) = (consumer.lane.side, consumer.generation);
@@ -338,11 +273,12 @@ impl ClientMachine {
         let queue = subscription.options.queue.clone();
         let (code, cause) = (BrokerError::code_of(&cause), cause.about(&queue));
         let is_recorded = self.record.queue(&queue).is_some_and(|queue| queue.recover);
+        let was_at_work = matches!(consumer.phase, Phase::Ready | Phase::Shedding);
         let may_go_on = match (&consumer.phase, code) {
             _ if subscription.is_cancelled => return self.end_consumer(now, id, None),
             (Phase::Opening(_), _) => cause.kind() == ErrorKind::ConnectionLost,
             _ if !self.config.recovery || cause.kind() == ErrorKind::TooLarge => false,
-            (Phase::Ready, _) => true,
+            _ if was_at_work => true,
             _ if cause.is_retryable() => true,
             // A transient queue goes only when its node is found dead or is back, however late.
             (_, Some(BrokerError::NOT_FOUND)) => is_recorded && subscription.was_cut_off,
@@ -354,8 +290,7 @@ impl ClientMachine {
         };
         let is_missing = cause.kind() == ErrorKind::NotFound;
         // An auto-delete queue goes with the channel. Only the broker's cancel tells of a deletion.
-        let is_cut_off = cause.kind() == ErrorKind::ConnectionLost
-            || consumer.phase == Phase::Ready && code.is_some();
+        let is_cut_off = cause.kind() == ErrorKind::ConnectionLost || was_at_work && code.is_some();
         subscription.was_cut_off |= is_cut_off;
         if !may_go_on {
             let is_deleted = is_missing && !consumer.is_opening();
@@ -365,7 +300,7 @@ impl ClientMachine {
             let cause = if is_deleted { cause.context("the queue was deleted") } else { cause };
             return self.end_consumer(now, id, Some(cause));
         }
-        if consumer.phase == Phase::Ready {
+        if was_at_work {
             consumer.phase = Phase::Recovering;
             self.statistics.recoveries += u64::from(cause.kind() != ErrorKind::ConnectionLost);
             subject.into_iter().for_each(|s| self.announce(s, State::Recovering(cause.clone())));

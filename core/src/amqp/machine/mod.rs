@@ -13,6 +13,7 @@ mod get;
 mod link;
 mod loss;
 mod outbox;
+mod overfull;
 mod producer;
 mod record;
 mod replay;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::record::Record;
 use crate::amqp::options::{STREAM_OFFSET, age_of};
 use crate::amqp::wire::Method;
-use crate::amqp::{Batch, ConsumerOptions, Offset, Received};
+use crate::amqp::{Batch, ConsumerOptions, Offset, Received, Table};
 use crate::machine::ConsumerId;
 use crate::time::Time;
 use crate::{Error, ErrorKind, Result};
@@ -73,7 +73,6 @@ impl Subscription {
         id: ConsumerId,
         record: &Record,
     ) -> [Method<'static>; 2] {
-        let ConsumerOptions { ref queue, prefetch, no_ack, exclusive, .. } = self.options;
         let mut arguments = self.options.arguments.clone();
         let age = arguments.get(STREAM_OFFSET).map_or(Some(Duration::ZERO), |start| age_of(&start));
         (self.reckoned_at, self.is_overlapping) = (None, false);
@@ -90,16 +89,44 @@ impl Subscription {
             arguments.insert(STREAM_OFFSET, Offset::Age(age));
             self.reckoned_at = Some(now);
         }
-        let consume = Method::BasicConsume {
-            queue: record.current_name(queue).to_owned().into(),
-            consumer_tag: self.tag(id).into(),
+        [qos(self.options.prefetch), self.consume(self.tag(id), arguments, record)]
+    }
+
+    /// Gives every delivery back and subscribes anew, on the same channel. Meanwhile a stand-in
+    /// keeps the queue in use: it may be an auto-delete queue, which the broker does not reveal.
+    pub(super) fn restart(
+        &mut self,
+        now: Time,
+        id: ConsumerId,
+        record: &Record,
+    ) -> impl Iterator<Item = Method<'static>> + use<> {
+        let stand_in = (!self.options.exclusive).then(|| format!("tickmq-{}-stand-in", id.0));
+        let arguments = self.options.arguments.clone();
+        let stand_by = stand_in.clone().map(|tag| [qos(1), self.consume(tag, arguments, record)]);
+        (stand_by.into_iter().flatten())
+            .chain([cancel(self.tag(id)), Method::BasicRecover { requeue: true }])
+            .chain(self.setup(now, id, record))
+            .chain(stand_in.map(cancel))
+    }
+
+    /// Whether a [`restart`](Self::restart) could, at no loss. An exclusive consumer admits no
+    /// stand-in, so its queue must be known to stay.
+    pub(super) fn can_lower_prefetch(&self, record: &Record) -> bool {
+        let ConsumerOptions { ref queue, prefetch, exclusive, .. } = self.options;
+        let stays = !exclusive || record.queue(queue).is_some_and(|queue| !queue.auto_delete);
+        prefetch > 1 && stays && !self.is_cancelled && self.can_redeliver()
+    }
+
+    fn consume(&self, tag: String, arguments: Table<'static>, record: &Record) -> Method<'static> {
+        Method::BasicConsume {
+            queue: record.current_name(&self.options.queue).to_owned().into(),
+            consumer_tag: tag.into(),
             no_local: false,
-            no_ack,
-            exclusive,
+            no_ack: self.options.no_ack,
+            exclusive: self.options.exclusive,
             no_wait: false,
             arguments,
-        };
-        [Method::BasicQos { prefetch_size: 0, prefetch_count: prefetch, global: false }, consume]
+        }
     }
 
     /// The broker has agreed. It is to be asked again if it may have taken an age too late.
@@ -165,6 +192,14 @@ impl Subscription {
     pub(super) fn is_redelivered_to(&self) -> bool {
         !self.options.no_ack && self.next_offset.is_none()
     }
+}
+
+fn qos(prefetch_count: u16) -> Method<'static> {
+    Method::BasicQos { prefetch_size: 0, prefetch_count, global: false }
+}
+
+fn cancel(tag: String) -> Method<'static> {
+    Method::BasicCancel { consumer_tag: tag.into(), no_wait: false }
 }
 
 /// Of the body alone, since another version of the broker may convert the properties otherwise.

@@ -39,7 +39,7 @@ impl Transaction {
     /// Adds the settlement of a delivery, which has no tag if it is stale.
     pub(super) fn settle(&mut self, tag: Option<u64>, verdict: Verdict) -> Settlement {
         let Some(tag) = tag else {
-            let message = "a delivery in the transaction came on a channel that has since ended";
+            let message = "a delivery in the transaction has since gone back to its queue";
             self.broken_by.get_or_insert_with(|| Error::new(ErrorKind::ConnectionLost, message));
             return Settlement::Stale;
         };
@@ -163,7 +163,7 @@ impl ClientMachine {
         self.transaction(id).into_iter().for_each(|(_, tx)| tx.framing = Some(framing));
     }
 
-    /// The channel has ended, and the deliveries that came on it are back in their queues.
+    /// The deliveries that came on the channel are back in their queues.
     pub(super) fn break_transaction(&mut self, now: Time, id: ConsumerId, cause: &Error) {
         let Ok((lane, transaction)) = self.transaction(id) else { return };
         transaction.returned = None;

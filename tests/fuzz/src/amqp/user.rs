@@ -159,6 +159,7 @@ fn consumer_options(dice: &mut Dice<'_>) -> ConsumerOptions {
     let mut options = ConsumerOptions::new(queue(dice));
     options.prefetch = dice.pick(&[256, 1, 0]);
     options.max_unread_bytes = dice.pick(&[1 << 20, 1]);
+    options.max_buffered_bytes = dice.pick(&[1 << 20, 1]);
     (options.no_ack, options.transactional) = (dice.flag(), dice.flag());
     if dice.flag() {
         options.arguments.insert("x-stream-offset", "first");

@@ -40,6 +40,11 @@ fn requests_get_their_own_replies_and_transactions_are_whole() {
 }
 
 #[test]
+fn a_consumer_makes_way_for_replies_through_any_fault() {
+    simulate(0..40, overfull_queue);
+}
+
+#[test]
 fn sends_wait_for_the_topology_even_when_a_consumer_is_overfull() {
     Sim::new(21_999).run(work_queue);
 }
@@ -205,6 +210,38 @@ async fn work_queue(sim: Sim) -> Outcome {
         }
     }
     Ok(())
+}
+
+/// Replies fall due behind a backlog, while faults interrupt the consumer's restart at any step.
+async fn overfull_queue(sim: Sim) -> Outcome {
+    const COUNT: u8 = 60;
+    let (mut rng, (broker, client)) = (sim.rng(), start_any(&sim).await?);
+    let declare = client.declare_queue("jobs");
+    if rng.bool() { declare.quorum().delivery_limit(None) } else { declare }.await?;
+    let bodies = (0..COUNT).map(|number| vec![number; 5000]);
+    client.producer("jobs").await?.send_batch(bodies).await.await?;
+    let (worker, asker) = (sim.clone(), client.clone());
+    let handled = sim.spawn(async move {
+        let mut handled = BTreeSet::new();
+        while handled.len() < COUNT.into() {
+            let bounded = asker.consumer("jobs").max_unread_bytes(10_000).max_buffered_bytes(0);
+            let Ok(mut consumer) = bounded.await else {
+                worker.sleep(SECOND).await;
+                continue;
+            };
+            for _ in 0..rng.usize(1..10).min(usize::from(COUNT) - handled.len()) {
+                let delivery = consumer.next().await.unwrap().unwrap();
+                _ = asker.inspect_queue("jobs").await;
+                worker.sleep_up_to(BUSY_TIME / 30).await;
+                handled.insert(delivery.body()[0]);
+                delivery.ack();
+            }
+        }
+    });
+
+    broker.chaos(Chaos::default()).await;
+    check::progress(&sim, "the consumer", 10 * MINUTE, handled).await?;
+    finish(&sim, &broker, client).await
 }
 
 async fn passing_topology(sim: Sim) -> Outcome {

@@ -184,19 +184,19 @@ fn a_consumer_at_its_hard_bound_makes_way_for_replies_with_a_lower_prefetch() {
         }
         consumer.close().await?;
         assert!(stored(&broker, "q").is_empty());
-        assert!((1..=2).contains(&client.statistics().recoveries));
+        assert_eq!(client.statistics().recoveries, 1);
         Ok(())
     });
 }
 
 #[test]
-fn a_reply_costs_neither_the_hard_bound_nor_an_auto_delete_queue() {
+fn a_reply_costs_neither_the_hard_bound_nor_the_queue_of_an_exclusive_consumer() {
     simulate(0..3, async |sim| {
         let (_broker, client) = start(&sim, Cluster::new(1), |config| config).await?;
         client.declare_queue("q").auto_delete(true).await?;
         client.producer("q").await?.send_batch([&[7; 20_000]; 200]).await.await?;
-        let mut consumer =
-            client.consumer("q").max_unread_bytes(1).max_buffered_bytes(100_000).await?;
+        let bounded = client.consumer("q").max_unread_bytes(1).max_buffered_bytes(100_000);
+        let mut consumer = bounded.exclusive().await?;
         sim.sleep(SECOND).await;
         for _ in 0..50 {
             // The model answers ahead of most of its backlog, so the first ones may succeed.

@@ -20,12 +20,10 @@ scenarios!([model, rabbitmq]:
     a_stream_queue_is_read_from_any_offset,
     a_deleted_queue_is_reported_to_its_consumer_and_its_producer,
     a_delivery_over_the_limit_ends_its_consumer_and_is_kept,
-    an_overfull_consumer_pauses_reading_and_catches_up,
     headers_nest_as_deep_as_configured_and_hide_no_offset,
 );
 scenarios!([model, rabbitmq] on [blocking]:
     bytes_that_come_one_at_a_time_mean_the_same,
-    an_overfull_consumer_holds_up_no_reply_that_its_handler_awaits,
     headers_over_the_limit_end_their_consumer_and_no_other,
     a_slow_handler_costs_no_heartbeat,
 );
@@ -216,25 +214,6 @@ async fn a_delivery_over_the_limit_ends_its_consumer_and_is_kept(
     Ok(client.close().await?)
 }
 
-async fn an_overfull_consumer_pauses_reading_and_catches_up(
-    rt: Runtime,
-    broker: Broker,
-) -> Outcome {
-    let client = broker.connect(rt).await?;
-    let body = "x".repeat(10_000);
-    let queue = queue_with(&client, &[body.as_str(); 300]).await?;
-    let mut consumer = client.consumer(&queue).no_ack().max_unread_bytes(50_000).await?;
-    rt.until(async || client.statistics().unread_bytes > 50_000).await;
-    rt.sleep(QUIET).await;
-    assert!(client.statistics().unread_bytes < 1 << 20);
-    assert_eq!(
-        drain(&client, &queue_with(&client, &["others go on"]).await?).await?,
-        ["others go on"]
-    );
-    assert!(receive(&mut consumer, 300).await?.iter().all(|received| *received == body));
-    Ok(client.close().await?)
-}
-
 async fn bytes_that_come_one_at_a_time_mean_the_same(rt: Runtime, broker: Broker) -> Outcome {
     let (proxy, config) = broker.behind_proxy();
     proxy.trickle(Flow::ToClient);
@@ -269,30 +248,6 @@ async fn headers_nest_as_deep_as_configured_and_hide_no_offset(
     let taken = next(&mut roomy.consumer(&stream).start(Offset::First).await?).await?;
     assert!(taken.detach().properties()?.header("x-deep").is_some());
     Ok(())
-}
-
-async fn an_overfull_consumer_holds_up_no_reply_that_its_handler_awaits(
-    rt: Runtime,
-    broker: Broker,
-) -> Outcome {
-    let (client, body) = (broker.connect(rt).await?, "x".repeat(10_000));
-    let sink = queue_with(&client, &[]).await?;
-    let producer = client.producer(&sink).await?;
-    for is_transactional in [false, true] {
-        let queue = queue_with(&client, &[body.as_str(); 100]).await?;
-        let builder = client.consumer(&queue).max_unread_bytes(1);
-        let mut consumer = if is_transactional { builder.transactional() } else { builder }.await?;
-        let delivery = next(&mut consumer).await?;
-        rt.until(async || client.statistics().unread_bytes > 0).await;
-        client.inspect_queue(&sink).await?;
-        producer.send("result").await?.await?;
-        delivery.ack();
-        if is_transactional {
-            consumer.transaction().commit().await?;
-        }
-        consumer.close().await?;
-    }
-    Ok(client.close().await?)
 }
 
 async fn headers_over_the_limit_end_their_consumer_and_no_other(

@@ -10,6 +10,7 @@ mod faults;
 mod fixtures;
 mod interop;
 mod memory;
+mod overfull;
 mod publishing;
 mod recovery;
 mod requests;
