@@ -73,7 +73,7 @@ pub struct ConsumerOptions {
     pub prefetch: u16,
     /// With this many bytes waiting to be taken, the connection is left unread.
     pub max_unread_bytes: usize,
-    /// While a reply or a confirm is due, reading goes on up to this many.
+    /// While a reply or a confirm is due, or after a long pause, reading goes on up to this many.
     pub max_buffered_bytes: usize,
     /// Whether the broker forgets each message as it sends it.
     pub no_ack: bool,

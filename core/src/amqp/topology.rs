@@ -101,6 +101,10 @@ impl Queue {
     pub(super) fn is_stream(&self) -> bool {
         self.arguments.get("x-queue-type").is_some_and(|kind| kind.as_str() == Some("stream"))
     }
+
+    pub(super) fn has_single_active_consumer(&self) -> bool {
+        self.arguments.get("x-single-active-consumer") == Some(true.into())
+    }
 }
 
 /// What a full queue does with one more message.

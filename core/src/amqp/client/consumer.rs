@@ -159,13 +159,13 @@ impl ConsumerBuilder {
     /// With this many bytes waiting to be taken, the client stops reading the consumer's
     /// connection, which holds up the other consumers on it. 32 MiB by default.
     ///
-    /// While a reply or a confirm is due on that connection, it reads on, up to the prefetch or
-    /// [`max_buffered_bytes`](Self::max_buffered_bytes).
+    /// While a reply or a confirm is due on that connection, or once it has all but stood still for
+    /// 10 s, it reads on, up to the prefetch or [`max_buffered_bytes`](Self::max_buffered_bytes).
     pub fn max_unread_bytes(self, bytes: usize) -> Self {
         self.set(|options| options.max_unread_bytes = bytes)
     }
 
-    /// The most that may wait while a reply or a confirm is due. 256 MiB by default, and never less
+    /// The most that may wait when the client has to read on. 256 MiB by default, and never less
     /// than [`max_unread_bytes`](Self::max_unread_bytes).
     ///
     /// Past it the consumer's deliveries go back to the queue, and it starts again with a lower

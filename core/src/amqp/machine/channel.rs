@@ -357,7 +357,9 @@ impl ClientMachine {
     }
 
     pub(super) fn on_channel_timer(&mut self, now: Time, lane: Lane) {
-        let is_held_up = self.link(lane.side).is_held_up();
+        let link = &self.links[lane.side as usize];
+        let is_recent = |then| now - then < self.config.stall_timeout;
+        let is_held_up = link.is_held_up() || link.congestion.discarded_at.is_some_and(is_recent);
         let Some(channel) = self.channels.get_mut(&lane) else { return };
         let holds_up_requests = channel.holds_up_requests();
         match std::mem::replace(&mut channel.phase, Phase::Down) {

@@ -41,6 +41,10 @@ impl Consumer {
         matches!(self.phase, Phase::Opening(_))
     }
 
+    fn is_at_work(&self) -> bool {
+        matches!(self.phase, Phase::Ready | Phase::Shedding)
+    }
+
     pub(super) fn subject(&self) -> Option<Subject> {
         self.subscription.as_ref().map(|s| Subject::Consumer(s.options.queue.clone()))
     }
@@ -133,7 +137,7 @@ impl ClientMachine {
         };
         subscription.is_cancelled = true;
         let (lane, cancel) = (consumer.lane, Step::Cancel(subscription.tag(id)));
-        if consumer.phase != Phase::Ready {
+        if !consumer.is_at_work() {
             return self.end_consumer(now, id, None);
         }
         self.forget_if_unused(id);
@@ -212,6 +216,7 @@ impl ClientMachine {
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
         if self.channels[&consumer.lane].is_giving_back() {
             // They were sent before the broker read `basic.recover`, which takes them back too.
+            self.links[consumer.lane.side as usize].congestion.discarded_at = Some(now);
             return;
         }
         let (side, generation) = (consumer.lane.side, consumer.generation);
@@ -263,7 +268,7 @@ impl ClientMachine {
         self.break_transaction(now, id, &cause);
         let is_patient = self.is_patient(now);
         let Some(consumer) = self.consumers.get_mut(&id) else { return };
-        let subject = consumer.subject();
+        let (subject, was_at_work) = (consumer.subject(), consumer.is_at_work());
         let Some(subscription) = &mut consumer.subscription else {
             if consumer.is_opening() && !cause.is_retryable() {
                 self.end_consumer(now, id, Some(cause));
@@ -273,7 +278,6 @@ impl ClientMachine {
         let queue = subscription.options.queue.clone();
         let (code, cause) = (BrokerError::code_of(&cause), cause.about(&queue));
         let is_recorded = self.record.queue(&queue).is_some_and(|queue| queue.recover);
-        let was_at_work = matches!(consumer.phase, Phase::Ready | Phase::Shedding);
         let may_go_on = match (&consumer.phase, code) {
             _ if subscription.is_cancelled => return self.end_consumer(now, id, None),
             (Phase::Opening(_), _) => cause.kind() == ErrorKind::ConnectionLost,

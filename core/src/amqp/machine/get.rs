@@ -28,11 +28,10 @@ impl ClientMachine {
             let message = "a stream queue can be read only by a consumer";
             return Err(Error::new(ErrorKind::Unsupported, message).about(&queue));
         }
-        let id = match within {
-            Some(id) => id,
-            None => self.getter(now, &queue)?,
+        let lane = match within {
+            Some(id) => self.transaction(id)?.0,
+            None => self.getter(now, &queue).map(|id| self.consumers[&id].lane)?,
         };
-        let lane = self.consumers.get(&id).ok_or_else(|| self.gone("transaction"))?.lane;
         Ok(self.make_call(now, lane, Step::Get(queue)))
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 
 use super::channel::{Lane, Owner};
+use super::overfull::Congestion;
 use super::{Answer, ClientMachine, Life, Timer};
 use crate::amqp::{BrokerError, Config, Connection, ConnectionEvent};
 use crate::buffer::WriteQueue;
@@ -52,8 +53,7 @@ pub(super) struct Link {
     has_opened: bool,
     /// Why it takes no messages: it is down, or blocked.
     pub(super) trouble: Option<Error>,
-    /// Consumers that hold more than their bound of unread bytes.
-    overfull: usize,
+    pub(super) congestion: Congestion,
     is_paused: bool,
     pub(super) received_bytes: u64,
     /// Producers and consumers that have something for the next write.
@@ -295,29 +295,7 @@ impl ClientMachine {
         self.advance_all(now, side);
     }
 
-    /// Counts a consumer that has gone over its bound of unread bytes, or back under it.
-    pub(super) fn note_overfull(&mut self, side: Side, is_overfull: bool) {
-        let link = self.link(side);
-        link.overfull = if is_overfull { link.overfull + 1 } else { link.overfull - 1 };
-        self.timers.set(Timer::Reads(side), Time::ZERO);
-    }
-
-    /// Whether an overfull consumer's handler may be waiting for something that lies behind its own
-    /// deliveries, and so would never take them.
-    fn must_read_on(&self, side: Side) -> bool {
-        // Sends wait for the replies that restore things.
-        side == Side::Main && !self.replay.is_restored
-            || (self.awaits_reply(side) || self.awaits_outcome(side))
-                && !self.has_unbounded_backlog(side)
-    }
-
-    pub(super) fn pace_reads(&mut self, now: Time, side: Side) {
-        let link = &self.links[side as usize];
-        let mut must_pause = link.overfull > 0 && link.is_open();
-        if must_pause && self.must_read_on(side) {
-            self.shed_full_consumers(now, side);
-            must_pause = self.feeds_full_consumer(side);
-        }
+    pub(super) fn pause_reads(&mut self, now: Time, side: Side, must_pause: bool) {
         let link = &mut self.links[side as usize];
         if let Phase::Connected(conn, connection) = &mut link.phase
             && std::mem::replace(&mut link.is_paused, must_pause) != must_pause
@@ -421,7 +399,7 @@ impl ClientMachine {
 
     fn drop_link(&mut self, side: Side) {
         let link = self.link(side);
-        let unused = Link { overfull: link.overfull, ..Link::default() };
+        let unused = Link { congestion: link.congestion, ..Link::default() };
         if let Some(conn) = std::mem::replace(link, unused).conn() {
             self.output.act(Action::Close(conn));
         }

@@ -94,6 +94,8 @@ enum Timer {
     Link(Side),
     /// Reads are to be paused or resumed, which needs the time.
     Reads(Side),
+    /// The broker may not be kept from writing much longer.
+    LongPause(Side),
     Farewell(ConnId),
     Request(RequestId),
     /// The end of a channel's back-off, or of the wait for its reply.
@@ -161,6 +163,7 @@ impl ClientMachine {
         match timer {
             Timer::Link(side) => self.on_link_timer(now, side),
             Timer::Reads(side) => self.pace_reads(now, side),
+            Timer::LongPause(side) => self.on_long_pause(now, side),
             Timer::Farewell(conn) => self.end_farewell(conn),
             Timer::Request(request) => self.on_request_timeout(now, request),
             Timer::Channel(lane) => self.on_channel_timer(now, lane),

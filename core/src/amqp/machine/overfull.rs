@@ -1,14 +1,34 @@
-//! Consumers with more unread than their bounds allow.
+//! Consumers with more unread than their bounds allow: their connection is left unread, or they
+//! give their deliveries back.
+
+use std::time::Duration;
 
 use super::channel::{Call, Step};
 use super::consumer::{Consumer, Phase};
-use super::link::Side;
+use super::link::{Link, Side};
 use super::record::Record;
 use super::subscription::Subscription;
 use super::{ClientMachine, Timer};
 use crate::machine::ConsumerId;
 use crate::time::Time;
 use crate::{Error, ErrorKind, State};
+
+/// RabbitMQ closes a connection, and so deletes its exclusive queues, when a write has been stuck for
+/// 30 s. A stall is noticed within two of these.
+const PAUSE_PERIOD: Duration = Duration::from_secs(10);
+/// If this much is read in a period, the broker's writes get through: twice its largest message.
+const FLOWING_BYTES: u64 = 32 << 20;
+
+/// What overfull consumers do to one connection.
+#[derive(Debug, Default, Clone, Copy)]
+pub(super) struct Congestion {
+    overfull: usize,
+    /// The bytes received when the current [`PAUSE_PERIOD`] began.
+    watched_from: Option<u64>,
+    has_lasted: bool,
+    /// When a delivery last came that was being given back. Replies are behind all of those.
+    pub(super) discarded_at: Option<Time>,
+}
 
 impl Consumer {
     pub(super) fn is_overfull(&self) -> bool {
@@ -44,15 +64,55 @@ impl ClientMachine {
         }
     }
 
+    /// Counts a consumer that has gone over its bound of unread bytes, or back under it.
+    pub(super) fn note_overfull(&mut self, side: Side, is_overfull: bool) {
+        let Congestion { overfull, has_lasted, .. } = &mut self.link(side).congestion;
+        *overfull = if is_overfull { *overfull + 1 } else { *overfull - 1 };
+        *has_lasted &= *overfull > 0;
+        self.timers.set(Timer::Reads(side), Time::ZERO);
+    }
+
+    pub(super) fn pace_reads(&mut self, now: Time, side: Side) {
+        let link = self.link(side);
+        let mut must_pause = link.congestion.overfull > 0 && link.is_open();
+        if must_pause && !link.congestion.has_lasted && link.congestion.watched_from.is_none() {
+            link.congestion.watched_from = Some(link.received_bytes);
+            self.timers.set(Timer::LongPause(side), now + PAUSE_PERIOD);
+        }
+        if must_pause && self.must_read_on(side) {
+            self.shed_full_consumers(now, side);
+            must_pause = self.feeds_full_consumer(side);
+        }
+        self.pause_reads(now, side, must_pause);
+    }
+
+    pub(super) fn on_long_pause(&mut self, now: Time, side: Side) {
+        let Link { congestion, received_bytes, .. } = self.link(side);
+        let is_stalled = |from| *received_bytes < from + FLOWING_BYTES;
+        congestion.has_lasted =
+            congestion.watched_from.take().is_some_and(is_stalled) && congestion.overfull > 0;
+        self.pace_reads(now, side);
+    }
+
+    /// Whether the broker is about to give up on a write, or an overfull consumer's handler may be
+    /// waiting for something that lies behind its own deliveries, and so would never take them.
+    fn must_read_on(&self, side: Side) -> bool {
+        let has_lasted = self.links[side as usize].congestion.has_lasted;
+        // Sends wait for the replies that restore things.
+        side == Side::Main && !self.replay.is_restored
+            || (has_lasted || self.awaits_reply(side) || self.awaits_outcome(side))
+                && !self.has_unbounded_backlog(side)
+    }
+
     /// Whether `side` may bring more to a consumer that is past its hard bound.
-    pub(super) fn feeds_full_consumer(&self, side: Side) -> bool {
+    fn feeds_full_consumer(&self, side: Side) -> bool {
         let mut fed =
             self.consumers.values().filter(|it| it.lane.side == side && it.phase == Phase::Ready);
         fed.any(Consumer::is_past_hard_bound)
     }
 
     /// Whether `side` has an overfull consumer that no prefetch holds back.
-    pub(super) fn has_unbounded_backlog(&self, side: Side) -> bool {
+    fn has_unbounded_backlog(&self, side: Side) -> bool {
         let overfull =
             self.consumers.values().filter(|it| it.lane.side == side && it.is_overfull());
         overfull
@@ -60,9 +120,9 @@ impl ClientMachine {
             .any(|it| it.options.no_ack || it.options.prefetch == 0)
     }
 
-    /// Makes way for a reply: each consumer that is past its hard bound gives its deliveries back,
-    /// if it can, and starts again with a prefetch that fits.
-    pub(super) fn shed_full_consumers(&mut self, now: Time, side: Side) {
+    /// Each consumer that is past its hard bound gives its deliveries back, if it can, and starts
+    /// again with a prefetch that fits.
+    fn shed_full_consumers(&mut self, now: Time, side: Side) {
         while let Some((&id, _)) = (self.consumers.iter())
             .find(|(_, it)| it.lane.side == side && it.is_to_be_shed(&self.record))
         {
@@ -83,13 +143,15 @@ impl ClientMachine {
         let held = consumer.acks.held_count().min(options.prefetch.into());
         let prefetch = (held / excess as u64).max(1) as u16;
         options.prefetch = prefetch;
+        let message = format!("it passed max_buffered_bytes, so its prefetch is now {prefetch}");
+        let cause = Error::new(ErrorKind::Unavailable, message);
+        if subscription.needs_new_channel(&self.record) {
+            return self.restart_channel(now, lane, cause);
+        }
         let methods = subscription.restart(now, id, &self.record);
         self.channel(lane).waiting.extend(methods.map(Step::Setup).map(Call::internal));
-
         self.statistics.recoveries += 1;
-        let message = format!("it passed max_buffered_bytes, so its prefetch is now {prefetch}");
-        let cause = Error::new(ErrorKind::Unavailable, message).at(&self.endpoint(lane.side));
-        self.announce(subject, State::Recovering(cause));
+        self.announce(subject, State::Recovering(cause.at(&self.endpoint(lane.side))));
         self.advance(now, lane);
     }
 }

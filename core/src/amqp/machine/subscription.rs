@@ -100,21 +100,30 @@ impl Subscription {
         id: ConsumerId,
         record: &Record,
     ) -> impl Iterator<Item = Method<'static>> + use<> {
-        let stand_in = (!self.options.exclusive).then(|| format!("tickmq-{}-stand-in", id.0));
-        let arguments = self.options.arguments.clone();
-        let stand_by = stand_in.clone().map(|tag| [qos(1), self.consume(tag, arguments, record)]);
-        (stand_by.into_iter().flatten())
-            .chain([cancel(self.tag(id)), Method::BasicRecover { requeue: true }])
-            .chain(self.setup(now, id, record))
-            .chain(stand_in.map(cancel))
+        // RabbitMQ requeues in the order of the tags, and the stand-in's message is the latest.
+        let stand_in = format!("{:.60}~stand-in", self.tag(id));
+        let hand_over = [
+            qos(1),
+            self.consume(stand_in.clone(), self.options.arguments.clone(), record),
+            cancel(self.tag(id)),
+            Method::BasicRecover { requeue: true },
+        ];
+        hand_over.into_iter().chain(self.setup(now, id, record)).chain([cancel(stand_in)])
     }
 
-    /// Whether a [`restart`](Self::restart) could, at no loss. An exclusive consumer admits no
-    /// stand-in, so its queue must be known to stay.
+    /// Whether it is to start again on a new channel, which only a queue that is known to stay
+    /// allows. An exclusive consumer admits no stand-in, and the successor of a single active one
+    /// would get later messages before those given back.
+    pub(super) fn needs_new_channel(&self, record: &Record) -> bool {
+        record.queue(&self.options.queue).is_some_and(|queue| {
+            !queue.auto_delete && (self.options.exclusive || queue.has_single_active_consumer())
+        })
+    }
+
+    /// Whether it can start again with a lower prefetch, at no loss.
     pub(super) fn can_lower_prefetch(&self, record: &Record) -> bool {
-        let ConsumerOptions { ref queue, prefetch, exclusive, .. } = self.options;
-        let stays = !exclusive || record.queue(queue).is_some_and(|queue| !queue.auto_delete);
-        prefetch > 1 && stays && !self.is_cancelled && self.can_redeliver()
+        let has_a_way = !self.options.exclusive || self.needs_new_channel(record);
+        self.options.prefetch > 1 && has_a_way && !self.is_cancelled && self.can_redeliver()
     }
 
     fn consume(&self, tag: String, arguments: Table<'static>, record: &Record) -> Method<'static> {

@@ -141,7 +141,7 @@ impl ClientMachine {
         Ok(self.make_call(now, lane, Step::Commit(Box::new(undone))))
     }
 
-    fn transaction(&mut self, id: ConsumerId) -> Result<(Lane, &mut Transaction)> {
+    pub(super) fn transaction(&mut self, id: ConsumerId) -> Result<(Lane, &mut Transaction)> {
         if !self.consumers.contains_key(&id) {
             return Err(self.gone("transaction"));
         }

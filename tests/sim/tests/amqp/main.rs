@@ -1,6 +1,7 @@
 //! The AMQP client in the simulator: scripted faults, and faults drawn from the seed.
 
 mod chaos;
+mod overfull;
 mod patience;
 mod recovery;
 mod scripted;

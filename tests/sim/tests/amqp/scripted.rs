@@ -163,58 +163,6 @@ fn channels_are_limited_and_reused_and_an_idle_one_for_get_is_closed() {
 }
 
 #[test]
-fn a_consumer_at_its_hard_bound_makes_way_for_replies_with_a_lower_prefetch() {
-    simulate(0..3, async |sim| {
-        let (broker, client) = start(&sim, Cluster::new(1), |config| config).await?;
-        client.declare_queue("q").await?;
-        client.producer("q").await?.send_batch([&[7; 20_000]; 300]).await.await?;
-        let bounded = client.consumer("q").max_unread_bytes(50_000).max_buffered_bytes(400_000);
-        let mut consumer = bounded.await?;
-        sim.sleep(SECOND).await;
-        for _ in 0..50 {
-            client.inspect_queue("q").await?;
-            check::within_bound("unread bytes", client.statistics().unread_bytes, 1_000_000)?;
-        }
-
-        let mut accepted = 0;
-        while accepted < 300 {
-            let delivery = consumer.next_timeout(SECOND).await.unwrap()?;
-            client.inspect_queue("q").await?;
-            accepted += usize::from(delivery.ack() == tickmq_core::Settlement::Accepted);
-        }
-        consumer.close().await?;
-        assert!(stored(&broker, "q").is_empty());
-        assert_eq!(client.statistics().recoveries, 1);
-        Ok(())
-    });
-}
-
-#[test]
-fn a_reply_costs_neither_the_hard_bound_nor_the_queue_of_an_exclusive_consumer() {
-    simulate(0..3, async |sim| {
-        let (_broker, client) = start(&sim, Cluster::new(1), |config| config).await?;
-        client.declare_queue("q").auto_delete(true).await?;
-        client.producer("q").await?.send_batch([&[7; 20_000]; 200]).await.await?;
-        let bounded = client.consumer("q").max_unread_bytes(1).max_buffered_bytes(100_000);
-        let mut consumer = bounded.exclusive().await?;
-        sim.sleep(SECOND).await;
-        for _ in 0..50 {
-            // The model answers ahead of most of its backlog, so the first ones may succeed.
-            _ = client.inspect_queue("q").await;
-        }
-        check::within_bound("unread bytes", client.statistics().unread_bytes, 1_000_000)?;
-        assert_eq!(client.inspect_queue("q").await.unwrap_err().kind(), ErrorKind::Timeout);
-
-        for _ in 0..200 {
-            consumer.next_timeout(SECOND).await.unwrap()?.ack();
-        }
-        assert_eq!(client.inspect_queue("q").await?.messages, 0);
-        assert_eq!(client.statistics().recoveries, 0);
-        Ok(())
-    });
-}
-
-#[test]
 fn a_dropped_get_puts_its_message_back() {
     simulate(0..10, async |sim| {
         let (_broker, client) = start(&sim, Cluster::new(1), |config| config).await?;

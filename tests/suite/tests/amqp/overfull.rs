@@ -1,5 +1,7 @@
 //! Consumers that are sent more than they take.
 
+use std::time::Duration;
+
 use tickmq_core::Fate;
 use tickmq_core::amqp::{Client, Consumer, ConsumerBuilder, Settlement};
 use tickmq_suite::{Outcome, Runtime, scenarios, unique};
@@ -15,8 +17,10 @@ scenarios!([model, rabbitmq] on [blocking]:
     an_overfull_consumer_holds_up_no_reply_that_its_handler_awaits,
     a_quorum_queue_keeps_its_order_through_the_hard_bound,
     an_exclusive_consumer_of_its_own_queue_makes_way_too,
+    the_next_single_active_consumer_gets_the_oldest_message_first,
     the_hard_bound_breaks_only_the_transaction_that_is_open,
 );
+scenarios!([rabbitmq] on [blocking]: a_handler_that_outlasts_the_brokers_write_costs_no_queue);
 
 const COUNT: usize = 200;
 
@@ -69,7 +73,7 @@ async fn the_hard_bound_costs_no_auto_delete_queue_that_another_client_declared(
 ) -> Outcome {
     let (owner, client) = (broker.connect(rt).await?, broker.connect(rt).await?);
     let queue = owner.declare_queue(unique("queue")).auto_delete(true).await?.name;
-    let mut consumer = overfill(&client, &queue, client.consumer(&queue)).await?;
+    let mut consumer = overfill(&client, &queue, client.consumer(&queue).tag("worker")).await?;
     make_way(rt, &client, &queue).await;
     take_in_order(&client, &queue, &mut consumer).await
 }
@@ -80,7 +84,7 @@ async fn a_quorum_queue_keeps_its_order_through_the_hard_bound(
 ) -> Outcome {
     let client = broker.connect(rt).await?;
     let queue = client.declare_queue(unique("queue")).quorum().await?.name;
-    let mut consumer = overfill(&client, &queue, client.consumer(&queue).tag("billing")).await?;
+    let mut consumer = overfill(&client, &queue, client.consumer(&queue)).await?;
     make_way(rt, &client, &queue).await;
     take_in_order(&client, &queue, &mut consumer).await
 }
@@ -94,6 +98,36 @@ async fn an_exclusive_consumer_of_its_own_queue_makes_way_too(
     let mut consumer = overfill(&client, &queue, client.consumer(&queue).exclusive()).await?;
     make_way(rt, &client, &queue).await;
     take_in_order(&client, &queue, &mut consumer).await
+}
+
+async fn the_next_single_active_consumer_gets_the_oldest_message_first(
+    rt: Runtime,
+    broker: Broker,
+) -> Outcome {
+    let (client, other) = (broker.connect(rt).await?, broker.connect(rt).await?);
+    let queue = client.declare_queue(unique("queue")).single_active_consumer().await?.name;
+    let _first = overfill(&client, &queue, client.consumer(&queue)).await?;
+    let mut standby = other.consumer(&queue).prefetch(5).await?;
+    make_way(rt, &client, &queue).await;
+    assert_eq!(receive(&mut standby, COUNT).await?, Vec::from_iter((0..COUNT).map(numbered)));
+    Ok(())
+}
+
+async fn a_handler_that_outlasts_the_brokers_write_costs_no_queue(
+    rt: Runtime,
+    broker: Broker,
+) -> Outcome {
+    let client = broker.connect(rt).await?;
+    let queue = client.temporary_queue().await?.name;
+    // More than the sockets hold, so that the broker's write is stuck until it is read.
+    send_all(&client, &queue, &["x".repeat(200_000).as_str(); COUNT]).await?;
+    let mut consumer = client.consumer(&queue).max_unread_bytes(100_000).await?;
+    let slow = next(&mut consumer).await?;
+    rt.sleep(Duration::from_secs(35)).await;
+    assert_eq!(slow.ack(), Settlement::Accepted);
+    receive(&mut consumer, COUNT - 1).await?;
+    assert_eq!(client.statistics().recoveries, 0);
+    Ok(client.close().await?)
 }
 
 async fn the_hard_bound_breaks_only_the_transaction_that_is_open(
@@ -129,7 +163,7 @@ fn numbered(number: usize) -> String {
 /// Fills `queue`, and starts a consumer whose hard bound is a tenth of that.
 async fn overfill(client: &Client, queue: &str, builder: ConsumerBuilder) -> Outcome<Consumer> {
     client.producer(queue).await?.send_batch((0..COUNT).map(numbered)).await.await?;
-    Ok(builder.max_unread_bytes(100_000).max_buffered_bytes(400_000).await?)
+    Ok(builder.prefetch(150).max_unread_bytes(100_000).max_buffered_bytes(400_000).await?)
 }
 
 /// Has replies fall due until the consumer has given its deliveries back.

@@ -147,11 +147,9 @@ async fn a_transactional_consumer_settles_with_its_sends(rt: Runtime, broker: Br
         (drain(&client, &source).await?, drain(&client, &sink).await?),
         (vec!["2".into()], vec!["1".into()])
     );
-    fails(
-        client.consumer(&source).await?.transaction().commit().await,
-        InvalidInput,
-        "not transactional",
-    );
+    let absent = client.consumer(&source).await?.transaction();
+    fails(absent.commit().await, InvalidInput, "not transactional");
+    fails(absent.get(&source).await, InvalidInput, "not transactional");
     Ok(client.close().await?)
 }
 
