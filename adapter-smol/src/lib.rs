@@ -93,9 +93,12 @@ impl Io for SmolIo {
     // that future is the caller's, the driver lets it go first by waiting for the reactor.
     fn yield_now(&mut self, cx: &mut Context<'_>) {
         if thread::current().id() == self.caller {
-            self.pause.set_after(Duration::from_micros(2));
-            if Pin::new(&mut self.pause).poll(cx).is_pending() {
-                return;
+            // A pause that is over before the reactor looks at it costs no timer of the system's.
+            for nanos in [500, 2000, 8000] {
+                self.pause.set_after(Duration::from_nanos(nanos));
+                if Pin::new(&mut self.pause).poll(cx).is_pending() {
+                    return;
+                }
             }
         }
         cx.waker().wake_by_ref();
