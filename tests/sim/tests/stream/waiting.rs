@@ -25,33 +25,32 @@ async fn counted<T>(polls: Rc<Cell<u64>>, work: impl Future<Output = T>) -> T {
 #[test]
 fn a_flood_is_paced_by_the_socket_and_has_its_whole_window_when_that_stalls() {
     simulate(0..1, async |sim| {
-        const WINDOW_BYTES: u64 = 4 << 20;
+        let window_bytes = SendLimits::default().max_bytes as u64;
         sim.set_network(Network::STEADY);
         let (broker, client) = connect(&sim, Cluster::new(1)).await?;
-        let limits = SendLimits { max_bytes: WINDOW_BYTES as usize, ..SendLimits::default() };
-        let producer = client.producer(STREAM).limits(limits).await?;
+        let producer = client.producer(STREAM).await?;
         let flood = sim.spawn(async move {
-            for _ in 0..1000 {
+            for _ in 0..2000 {
                 producer.send(&[7; 16_000]).await?;
             }
             producer.close().await
         });
 
-        while client.statistics().confirmed < 500 {
+        while client.statistics().confirmed < 1000 {
             sim.sleep(MILLISECOND / 10).await;
         }
         check::within_bound(
             "unconfirmed",
             client.statistics().unconfirmed_bytes,
-            WINDOW_BYTES / 2,
+            window_bytes / 2,
         )?;
 
         broker.inject(Fault::Stall(publisher(&broker), Direction::ToBroker));
         sim.sleep(SECOND).await;
-        assert!(client.statistics().unconfirmed_bytes >= WINDOW_BYTES);
+        assert!(client.statistics().unconfirmed_bytes >= window_bytes);
         broker.heal_all();
         flood.await?;
-        assert_eq!(stored(&broker).len(), 1000);
+        assert_eq!(stored(&broker).len(), 2000);
         Ok(())
     });
 }
