@@ -160,10 +160,11 @@ impl Block {
             state.failures.push((slots.clone(), error.clone(), round));
             self.has_failures.store(true, Relaxed);
         }
-        for word in slots.start / 64..slots.end.div_ceil(64) {
+        let words = self.settled[..slots.end.div_ceil(64)].iter().enumerate();
+        for (word, bits) in words.skip(slots.start / 64) {
             let low = slots.start.saturating_sub(word * 64);
             let high = (slots.end - word * 64).min(64);
-            self.settled[word].fetch_or((u64::MAX >> (64 - (high - low))) << low, Release);
+            bits.fetch_or((u64::MAX >> (64 - (high - low))) << low, Release);
         }
         let settled = state.wakers.extract_if(.., |(slot, _)| slots.contains(&usize::from(*slot)));
         settled.for_each(|(_, waker)| wakes.add(waker));

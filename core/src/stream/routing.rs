@@ -41,8 +41,7 @@ impl Routing {
 /// ```
 pub fn hash_partition(key: &str, partitions: usize) -> usize {
     const SEED: u32 = 104_729;
-    let hash = murmur3::murmur3_32(&mut key.as_bytes(), SEED).expect("a slice is always readable");
-    hash as usize % partitions
+    murmur3::murmur3_32_of_slice(key.as_bytes(), SEED) as usize % partitions
 }
 
 impl fmt::Debug for Routing {

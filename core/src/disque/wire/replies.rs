@@ -158,9 +158,9 @@ macro_rules! map_reply {
 }
 
 fn take_entry(entries: &mut [Value], key: &str) -> Value {
-    let entry =
-        entries.chunks_exact_mut(2).find(|entry| entry[0].as_bytes() == Some(key.as_bytes()));
-    entry.map_or(Value::NullBulk, |entry| std::mem::replace(&mut entry[1], Value::NullBulk))
+    let (pairs, _) = entries.as_chunks_mut();
+    let entry = pairs.iter_mut().find(|[name, _]| name.as_bytes() == Some(key.as_bytes()));
+    entry.map_or(Value::NullBulk, |[_, value]| std::mem::replace(value, Value::NullBulk))
 }
 
 map_reply! {

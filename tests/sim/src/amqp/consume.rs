@@ -315,7 +315,7 @@ impl Cluster {
         self.send_message(host, at, &method, message);
         if !no_ack {
             entry.deliveries += 1;
-            let entry = Some(entry).filter(|_| kind != Kind::Stream);
+            let entry = (kind != Kind::Stream).then_some(entry);
             self.channel(at)
                 .unsettled
                 .insert(delivery_tag, Held { queue: name.to_owned(), entry, consumer_tag });

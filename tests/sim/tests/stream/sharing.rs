@@ -50,6 +50,7 @@ fn flushes_that_wait_together_all_report_the_failure() {
 #[test]
 fn a_dropped_watcher_of_the_state_does_not_keep_its_task_in_memory() {
     struct Task;
+    #[expect(clippy::manual_noop_waker, reason = "its references are counted")]
     impl Wake for Task {
         fn wake(self: Arc<Self>) {}
     }

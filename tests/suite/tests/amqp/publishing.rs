@@ -227,7 +227,7 @@ async fn tasks_that_share_a_client_never_mix_their_frames(rt: Runtime, broker: B
     let client = rt.connect(broker.config().frame_max(8192)).await?;
     let queue = queue_with(&client, &[]).await?;
     let (producer, mut consumer) = (client.producer(&queue).await?, client.consumer(&queue).await?);
-    let tasks = [b'a', b'b', b'c', b'd'].map(|letter| {
+    let tasks = b"abcd".map(|letter| {
         let (client, producer, queue) = (client.clone(), producer.clone(), queue.clone());
         rt.spawn(async move {
             for _ in 0..10 {

@@ -280,7 +280,7 @@ impl Consumer {
         self.tracker = Tracker::starting_after(done);
         self.storing.restart(stored);
         self.set_role(Role::Active);
-        let offset = Some(self.position.resumption()).filter(|_| resume != Resume::Subscription);
+        let offset = (resume != Resume::Subscription).then(|| self.position.resumption());
         self.answer_owed(offset, net);
         net.announce_working(self.member());
         self.send_credit(net);
