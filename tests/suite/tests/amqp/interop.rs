@@ -26,9 +26,9 @@ async fn every_property_crosses_to_python_and_back(rt: Runtime, broker: Broker) 
     let (headers, sent) = (properties.headers.take().unwrap(), expected.headers.take().unwrap());
     assert_eq!((delivery.body(), properties), (&b"\x00from pika"[..], expected));
     for (name, value) in sent.iter() {
-        // Python has one kind of integer and no text that is not UTF-8, and pika sends no floats.
+        // Python has one kind of integer, one of float, and no text that is not UTF-8.
         match (headers.get(&name), value) {
-            (None, Value::F32(_) | Value::F64(_)) => {}
+            (Some(Value::F64(found)), Value::F32(value)) => assert_eq!(found, f64::from(value)),
             (Some(Value::Bytes(bytes)), Value::Text(text)) => assert_eq!(bytes, text.as_bytes()),
             (Some(found), value) if value.as_i64().is_some() => {
                 assert_eq!(found.as_i64(), value.as_i64())

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import queue
 import sys
 
 import pika
@@ -17,8 +18,10 @@ headers = {
     "g-i32": -70000,
     "h-u32": 4000000000,
     "i-i64": -5000000000,
+    "j-f32": 1.5,
+    "k-f64": -2.25,
     "l-decimal": decimal.Decimal("123.45"),
-    "m-timestamp": datetime.datetime(2023, 11, 14, 22, 13, 20),
+    "m-timestamp": datetime.datetime(2023, 11, 14, 22, 13, 20, tzinfo=datetime.timezone.utc),
     "n-text": "grüße",
     "o-not-utf8": b"\xff\xfe",
     "p-bytes": b"\x00\x01",
@@ -42,16 +45,13 @@ expected = pika.BasicProperties(
     cluster_id="west",
 )
 
-with pika.BlockingConnection(pika.ConnectionParameters("127.0.0.1", int(port))) as connection:
+with pika.Connection(pika.ConnectionParameters("127.0.0.1", int(port))) as connection:
     channel = connection.channel()
     _, received, body = channel.basic_get(inbox, auto_ack=True)
     assert body == b"\x00to pika", body
-    # pika truncates floats, reads type l as unsigned, and swaps the signs of types b and B.
-    assert [received.headers.pop(name) for name in ("j-f32", "k-f64")] == [1, -2]
-    received.headers["i-i64"] -= 1 << 64
-    received.headers["c-i8"] -= 256
-    received.headers["d-u8"] += 256
     assert vars(received) == vars(expected), vars(received)
 
-    channel.confirm_delivery()
+    confirms = queue.Queue()
+    channel.confirm_delivery(confirms.put)
     channel.basic_publish("", outbox, b"\x00from pika", expected, mandatory=True)
+    assert isinstance(confirms.get(timeout=60).method, pika.spec.Basic.Ack)
