@@ -12,9 +12,10 @@ use crate::wait_until;
 /// A command for an example, which `cargo test` or `cargo build --examples` has built.
 pub fn example(name: &str) -> Command {
     let test = env::current_exe().expect("the test program");
-    let path = test.ancestors().nth(2).expect("a target folder").join("examples").join(name);
-    assert!(path.exists(), "{} is missing: run `cargo build --examples`", path.display());
-    Command::new(path)
+    // How deep a test program lies in the profile's folder is Cargo's own business.
+    let mut places = test.ancestors().map(|folder| folder.join("examples").join(name));
+    let path = places.find(|path| path.exists());
+    Command::new(path.unwrap_or_else(|| panic!("{name} is missing: run `cargo build --examples`")))
 }
 
 /// A command for the Python in which `tests/run` installed `rstream` and `pika`.
