@@ -147,10 +147,10 @@ fn parse_endpoint(text: &str, default_port: u16) -> Result<Endpoint> {
 }
 
 fn parse_path(path: &str) -> Result<Option<String>> {
-    match path.strip_prefix('/').unwrap_or(path) {
+    match path.trim_prefix('/') {
         "" => Ok(None),
         "/" => Ok(Some("/".to_owned())),
-        path => match path.strip_suffix('/').unwrap_or(path) {
+        path => match path.trim_suffix('/') {
             path if path.contains('/') => {
                 Err(invalid("its path is ambiguous; write a / inside a name as %2F"))
             }

@@ -4,6 +4,7 @@
 
 mod support;
 
+use std::assert_matches;
 use std::time::Duration;
 
 use support::capture;
@@ -27,7 +28,7 @@ impl Rig {
     fn open() -> Self {
         let mut rig = Self::new();
         let said = from_broker("handshake");
-        assert!(matches!(rig.hear(&said[..3].concat()).unwrap()[..], [ConnectionEvent::Opened]));
+        assert_matches!(rig.hear(&said[..3].concat()).unwrap()[..], [ConnectionEvent::Opened]);
         for channel in [1, 2] {
             rig.0.send(channel, &Method::ChannelOpen).unwrap();
             rig.hear(&method(channel, &Method::ChannelOpenOk)).unwrap();

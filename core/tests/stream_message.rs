@@ -4,6 +4,7 @@
 
 mod support;
 
+use std::assert_matches;
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
@@ -33,7 +34,7 @@ fn uuid() -> [u8; 16] {
 fn every_fixed_field_reads_as_captured_and_is_written_the_same() {
     let encoded = &captured("deliver-amqp10-types")[0];
     let view = MessageView::parse(encoded).unwrap();
-    let ttl = Duration::from_secs(60);
+    let ttl = Duration::from_mins(1);
     let header = Header {
         durable: true,
         priority: 5,
@@ -193,7 +194,7 @@ fn messages_published_over_amqp_091_keep_their_properties() {
         assert_eq!(bare.header().unwrap().priority, 4);
         assert_eq!(bare.properties().unwrap(), Properties::default());
         assert_eq!(bare.annotation("x-routing-key").unwrap(), Some("legacy".into()));
-        assert_eq!(full.header().unwrap().ttl, Some(Duration::from_secs(60)));
+        assert_eq!(full.header().unwrap().ttl, Some(Duration::from_mins(1)));
         assert_eq!(full.properties().unwrap().reply_to, Some(reply_to));
         assert_eq!(full.property("l").unwrap(), Some((1_i64 << 40).into()));
         assert_eq!(full.property("nil").unwrap(), Some(Value::Null));
@@ -295,8 +296,8 @@ fn a_value_to_send_may_nest_to_any_depth() {
     let nulls = Array::new(vec![Value::Null; 2000]).unwrap();
     let message = Message::from_value(nulls).annotation("x-deep", nested(20_000));
     message.validate().unwrap();
-    assert!(matches!(message.get_value(), Some(Value::Array(nulls)) if nulls.len() == 2000));
-    assert!(matches!(message.get_annotation("x-deep"), Some(Value::List(_))));
+    assert_matches!(message.get_value(), Some(Value::Array(nulls)) if nulls.len() == 2000);
+    assert_matches!(message.get_annotation("x-deep"), Some(Value::List(_)));
 }
 
 #[test]

@@ -66,7 +66,7 @@ impl Config {
             heartbeat: Duration::from_secs(10),
             connect_timeout: Duration::from_secs(10),
             request_timeout: Duration::from_secs(10),
-            stall_timeout: Duration::from_secs(120),
+            stall_timeout: Duration::from_mins(2),
             restore_timeout: Duration::from_secs(30),
             backoff: Backoff::default(),
             recovery: true,

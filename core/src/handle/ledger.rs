@@ -68,8 +68,8 @@ impl Ledger {
             block.settle(slot as usize..(slot + count) as usize, &outcome, wakes);
             next += count;
         }
-        while self.blocks.front().is_some_and(|block| block.settled_prefix() == Block::SLOTS) {
-            self.spare = self.blocks.pop_front();
+        while let Some(full) = self.blocks.pop_front_if(|it| it.settled_prefix() == Block::SLOTS) {
+            self.spare = Some(full);
             self.first_ticket += SLOTS;
         }
         let (settled_end, awaited) = (self.settled_end(), self.awaited());

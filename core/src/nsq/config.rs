@@ -239,7 +239,7 @@ impl Config {
             recovery: true,
             sizes: SizeLimits::default(),
             max_frame_bytes: 16 << 20,
-            max_delay: Duration::from_secs(3600),
+            max_delay: Duration::from_hours(1),
             max_nodes: 4096,
             labels: Identify { user_agent, ..Identify::default() },
         }

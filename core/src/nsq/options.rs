@@ -111,10 +111,10 @@ impl Default for ConsumerOptions {
             message_timeout: None,
             auto_touch: AutoTouch::default(),
             requeue_delay: Duration::from_secs(90),
-            max_requeue_delay: Duration::from_secs(15 * 60),
+            max_requeue_delay: Duration::from_mins(15),
             failure_backoff: Some(Backoff {
                 initial: Duration::from_secs(2),
-                max: Duration::from_secs(120),
+                max: Duration::from_mins(2),
             }),
             idle_turn: Duration::from_millis(200),
             longest_turn: Duration::from_secs(2),

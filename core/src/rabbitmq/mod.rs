@@ -15,6 +15,7 @@ pub enum LeaderLocator {
 
 impl LeaderLocator {
     /// The broker's word for it.
+    #[cfg(any(feature = "stream", feature = "client"))]
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::ClientLocal => "client-local",

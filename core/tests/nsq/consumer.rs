@@ -1,5 +1,6 @@
 //! The RDY, FIN, REQ and TOUCH that consumers write, and in which order.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use tickmq_core::machine::{ConnId, ConsumerId, Machine};
@@ -306,5 +307,5 @@ fn a_listing_over_max_nodes_is_not_dialled_and_is_announced_once() {
         },
         _ => None,
     });
-    assert!(matches!(&troubles[..], [only] if only.contains("max_nodes (2)")), "{troubles:?}");
+    assert_matches!(&troubles[..], [only] if only.contains("max_nodes (2)"));
 }

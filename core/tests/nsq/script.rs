@@ -96,7 +96,7 @@ impl Script {
     pub fn heard_with_nops(&mut self, conn: ConnId) -> Vec<String> {
         self.run();
         let written = self.written.remove(&conn).unwrap_or_default();
-        let (mut rest, mut heard) = (written.strip_prefix(MAGIC).unwrap_or(&written), Vec::new());
+        let (mut rest, mut heard) = (written.trim_prefix(MAGIC), Vec::new());
         while let Some((command, len)) = Command::decode(rest, SizeLimits::default()).unwrap() {
             let line = rest.split(|&byte| byte == b'\n').next().unwrap();
             let words = match command {

@@ -9,7 +9,7 @@ use tickmq_sim::{Chaos, Outcome, Sim};
 use crate::harness::{Cell, Metric, Result, Sample, Size, TICKMQ, Trial};
 
 const MESSAGES_A_SEED: u64 = 100;
-const HOUR: Duration = Duration::from_secs(3600);
+const HOUR: Duration = Duration::from_hours(1);
 
 /// A cell counts what its name starts with: seeds, messages or hours.
 pub(crate) fn cells() -> Vec<Cell> {

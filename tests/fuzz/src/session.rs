@@ -14,7 +14,7 @@ use crate::{Dice, Ledger, written};
 /// More rounds than this with no time passing are an endless loop.
 const MAX_ROUNDS: usize = 2_000;
 /// Longer than all the timeouts that one operation can meet in a row.
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_mins(5);
 
 static IS_TRACED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("TICKMQ_TRACE").is_some());
 

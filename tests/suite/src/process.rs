@@ -74,7 +74,7 @@ impl Process {
 
     /// What the server has printed since it was last started.
     pub fn output(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.log).expect("a log file")).into_owned()
+        String::from_utf8_lossy_owned(fs::read(&self.log).expect("a log file"))
     }
 
     /// Waits for `is_ready`. Panics with the server's output if it exits first.
@@ -144,7 +144,7 @@ impl Drop for TempDir {
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        assert!(start.elapsed() < Duration::from_mins(2), "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(20));
     }
 }

@@ -8,7 +8,7 @@ use futures_lite::FutureExt;
 
 use crate::Runtime;
 
-const DEADLINE: Duration = Duration::from_secs(120);
+const DEADLINE: Duration = Duration::from_mins(2);
 
 /// Makes tests named `SCENARIO::BROKER::RUNTIME`.
 ///

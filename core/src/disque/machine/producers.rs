@@ -19,7 +19,7 @@ use crate::{Body, Error, Fate, Result, SendLimits, State, Statistics, Subject};
 ///
 /// ```
 /// # use {std::time::Duration, tickmq_core::disque::Message};
-/// let reminder = Message::new("call back").delay(Duration::from_secs(60));
+/// let reminder = Message::new("call back").delay(Duration::from_mins(1));
 /// ```
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Message<'a> {

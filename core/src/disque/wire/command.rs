@@ -1,11 +1,12 @@
 //! The commands, and their bytes.
 
 use std::fmt;
+use std::fmt::NumBuffer;
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::resp::{Digits, put_bulk, put_length};
+use super::resp::{put_bulk, put_length};
 use super::{AddOptions, FetchOptions, JobFilter, JobId, Pause, QueueFilter, ScanOptions};
 use crate::buffer::WriteQueue;
 use crate::{Body, Secret};
@@ -247,16 +248,21 @@ impl<F: FnMut(&[u8])> Words<F> {
     }
 
     #[inline]
+    fn number(&mut self, number: u64) -> &mut Self {
+        self.word(number.format_into(&mut NumBuffer::new()))
+    }
+
+    #[inline]
     fn option(&mut self, name: &str, number: Option<impl Into<u64>>) -> &mut Self {
         let Some(number) = number else { return self };
         // The server reads signed numbers.
-        self.word(name).word(Digits::new(number.into().min(i64::MAX as u64)).as_bytes())
+        self.word(name).number(number.into().min(i64::MAX as u64))
     }
 
     #[inline]
     fn add_options(&mut self, options: &AddOptions) -> &mut Self {
         let timeout_ms = options.timeout_ms.unwrap_or(AddOptions::DEFAULT_TIMEOUT_MS);
-        self.word(Digits::new(timeout_ms.into()).as_bytes())
+        self.number(timeout_ms.into())
             .option("REPLICATE", options.replicate)
             .option("DELAY", options.delay_secs)
             .option("RETRY", options.retry_secs)
@@ -266,8 +272,6 @@ impl<F: FnMut(&[u8])> Words<F> {
     }
 
     fn scan_options(&mut self, scan: &ScanOptions) -> &mut Self {
-        self.word(Digits::new(scan.cursor).as_bytes())
-            .option("COUNT", scan.count)
-            .flag("BUSYLOOP", scan.busy_loop)
+        self.number(scan.cursor).option("COUNT", scan.count).flag("BUSYLOOP", scan.busy_loop)
     }
 }

@@ -84,7 +84,7 @@ impl JobId {
 
     /// The job's TTL, rounded up by two minutes at most, and cut off at about 45 days.
     pub fn rough_ttl(&self) -> Option<Duration> {
-        self.hex_field(36..40).map(|minutes| Duration::from_secs(u64::from((minutes | 1) + 1) * 60))
+        self.hex_field(36..40).map(|minutes| Duration::from_mins(u64::from((minutes | 1) + 1)))
     }
 
     /// The node that delivered the job under this id.

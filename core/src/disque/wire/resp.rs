@@ -1,6 +1,7 @@
 //! RESP2's syntax: finding whole values in a stream of bytes, and writing their parts.
 
 use std::fmt;
+use std::fmt::NumBuffer;
 
 use bytes::{BufMut, Bytes, BytesMut};
 
@@ -295,32 +296,6 @@ impl fmt::Debug for Frame {
     }
 }
 
-/// A number in decimal, without an allocation.
-pub(super) struct Digits {
-    bytes: [u8; 20],
-    start: usize,
-}
-
-impl Digits {
-    #[inline]
-    pub(super) fn new(mut number: u64) -> Self {
-        let (mut bytes, mut start) = ([0; 20], 20);
-        loop {
-            start -= 1;
-            bytes[start] = b'0' + (number % 10) as u8;
-            number /= 10;
-            if number == 0 {
-                return Self { bytes, start };
-            }
-        }
-    }
-
-    #[inline]
-    pub(super) fn as_bytes(&self) -> &[u8] {
-        &self.bytes[self.start..]
-    }
-}
-
 #[inline]
 pub(super) fn put_line(out: &mut WriteQueue, kind: u8, text: &[u8]) {
     let buffer = out.buffer(text.len() + 3);
@@ -331,7 +306,7 @@ pub(super) fn put_line(out: &mut WriteQueue, kind: u8, text: &[u8]) {
 
 #[inline]
 pub(super) fn put_length(out: &mut WriteQueue, kind: u8, len: usize) {
-    put_line(out, kind, Digits::new(len as u64).as_bytes());
+    put_line(out, kind, len.format_into(&mut NumBuffer::new()).as_bytes());
 }
 
 #[inline]

@@ -51,9 +51,7 @@ impl Held {
         entry.is_settled = true;
         let entry = *entry;
         self.unsettled -= 1;
-        while self.entries.front().is_some_and(|entry| entry.is_settled) {
-            self.entries.pop_front();
-        }
+        while self.entries.pop_front_if(|entry| entry.is_settled).is_some() {}
         // One message held for long must not keep all those after it.
         if self.entries.len() > 2 * self.unsettled + 64 {
             self.entries.retain(|entry| !entry.is_settled);

@@ -165,7 +165,7 @@ impl<'a> Command<'a> {
             return if bytes.len() < MAX_LINE_BYTES { Ok(None) } else { Err(too_long()) };
         };
         let line = String::from_utf8_lossy(&bytes[..end]);
-        let mut words = line.strip_suffix('\r').unwrap_or(&line).split(' ');
+        let mut words = line.trim_suffix('\r').split(' ');
         let verb = words.next().unwrap_or_default();
         let mut parser = Parser { verb, words, rest: Reader::new(&bytes[end + 1..]), limits };
         match parser.command() {

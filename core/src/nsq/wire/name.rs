@@ -20,7 +20,7 @@ pub struct Name(Arc<str>);
 impl Name {
     /// Checks `text` by nsqd's rule.
     pub fn new(text: &str) -> Result<Self> {
-        let stem = text.strip_suffix(EPHEMERAL).unwrap_or(text);
+        let stem = text.trim_suffix(EPHEMERAL);
         let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
         if stem.is_empty() || text.len() > 64 || !stem.bytes().all(is_allowed) {
             let rule = "a topic or channel name has 1 to 64 ASCII letters, digits, '.', '_' or \

@@ -13,7 +13,7 @@ use crate::{Operation, Result};
 /// ```
 /// # use {std::time::Duration, tickmq_core::stream::Client};
 /// # async fn run(client: Client) -> tickmq_core::Result<()> {
-/// const WEEK: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+/// const WEEK: Duration = Duration::from_hours(7 * 24);
 /// client.create_stream("orders").max_age(WEEK).max_length_bytes(20 << 30).await?;
 /// # Ok(()) }
 /// ```

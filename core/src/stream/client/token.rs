@@ -69,7 +69,7 @@ impl TokenSource {
         }))
     }
 
-    async fn serve(self, handle: StreamHandle, timeout: Duration) -> std::convert::Infallible {
+    async fn serve(self, handle: StreamHandle, timeout: Duration) -> ! {
         loop {
             poll_fn(|cx| {
                 handle.with(|core| {

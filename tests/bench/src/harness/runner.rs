@@ -243,7 +243,7 @@ fn run_child(protocols: &[Protocol], order: Order) -> Result {
     // A watchdog thread would make the allocator take locks in clients that have one thread.
     nix::unistd::alarm::set(TRIAL_TIMEOUT_SECONDS);
     let protocol = protocols.iter().find(|protocol| protocol.name == order.protocol);
-    let cells = protocol.map(|protocol| (protocol.cells)()).unwrap_or_default();
+    let cells = protocol.map_or_default(|protocol| (protocol.cells)());
     let cell = cells.iter().find(|cell| cell.name == order.cell).ok_or("no such cell")?;
     let sample = (cell.clients[order.client].job)(&order.trial(cell))?;
     println!("{}", serde_json::to_string(&sample)?);

@@ -30,7 +30,7 @@ impl Peer for Broker {
 
     fn reply(&mut self, written: &[u8]) -> Vec<Vec<u8>> {
         let mut replies = Vec::new();
-        let mut rest = written.strip_prefix(PROTOCOL_HEADER).unwrap_or(written);
+        let mut rest = written.trim_prefix(PROTOCOL_HEADER);
         if rest.len() < written.len() {
             let start = Method::ConnectionStart {
                 version_major: 0,

@@ -110,7 +110,7 @@ impl User {
         match dice.below(4) {
             ..2 => Route::Current,
             2 => Route::Only(Endpoint::new(&dice.name(), 7711)),
-            _ => dice.any(&self.jobs).as_ref().map(Route::of_job).unwrap_or_default(),
+            _ => dice.any(&self.jobs).as_ref().map_or_default(Route::of_job),
         }
     }
 }

@@ -53,7 +53,7 @@ impl Peer for Broker {
     }
 
     fn reply(&mut self, bytes: &[u8]) -> Vec<Vec<u8>> {
-        let (mut rest, mut replies) = (bytes.strip_prefix(MAGIC).unwrap_or(bytes), Vec::new());
+        let (mut rest, mut replies) = (bytes.trim_prefix(MAGIC), Vec::new());
         if rest.starts_with(b"GET ") {
             Query::decode(rest).unwrap().expect("a whole request");
             return vec![written(|out| encode_answer(Some(&["a", "b"].map(Self::nsqd)), out))];

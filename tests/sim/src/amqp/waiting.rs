@@ -8,7 +8,7 @@ use tickmq_core::amqp::wire::{Frame, FrameKind, MethodId};
 use super::{At, Cluster, Host, Timer};
 
 /// RabbitMQ tries the queue 2,000 times, 30 ms apart.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_mins(1);
 
 #[derive(Debug)]
 pub(super) struct Waiting {

@@ -9,7 +9,7 @@ use tickmq_core::nsq::{ErrorCode, ServerError};
 use super::{Cluster, Host, Stage, Trouble};
 use crate::model::{Breach, Peer};
 
-const MAX_REQ_TIMEOUT: Duration = Duration::from_secs(3600);
+const MAX_REQ_TIMEOUT: Duration = Duration::from_hours(1);
 
 impl Cluster {
     /// Runs the command at the start of `bytes`, if it is whole.

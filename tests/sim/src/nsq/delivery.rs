@@ -11,7 +11,7 @@ use super::store::{Channel, Flight, Stored};
 use super::{Cluster, Host, Nsqd, Session, Stage, Timer};
 use crate::model::Peer;
 
-const MAX_MSG_TIMEOUT: Duration = Duration::from_secs(900);
+const MAX_MSG_TIMEOUT: Duration = Duration::from_mins(15);
 /// Beyond this a real nsqd would be blocked in a write.
 const MAX_UNSENT_BYTES: usize = 128 << 10;
 /// How long nsqd's pump may go on believing in an RDY that has just become 0.
@@ -34,7 +34,7 @@ pub(super) struct Subscriber {
 impl Default for Subscriber {
     fn default() -> Self {
         Self {
-            msg_timeout: Duration::from_secs(60),
+            msg_timeout: Duration::from_mins(1),
             buffer_bytes: 16 << 10,
             buffer_timeout: Some(Duration::from_millis(250)),
             sample_rate: 100,

@@ -24,10 +24,12 @@ impl Cluster {
         let size = setting("output buffer size", asked.output_buffer_size, 16_384, 64..=65_536)?;
         let wait = setting("output buffer timeout", asked.output_buffer_timeout, 250, 25..=30_000)?;
         let sample_rate = setting("sample rate", asked.sample_rate, 100, 1..=99)?;
-        #[cfg(feature = "tls")]
-        let tls = self.settings.tls.clone().filter(|_| asked.feature_negotiation && asked.tls_v1);
-        #[cfg(not(feature = "tls"))]
-        let tls = None::<()>;
+        let tls = cfg_select! {
+            feature = "tls" => {
+                self.settings.tls.clone().filter(|_| asked.feature_negotiation && asked.tls_v1)
+            }
+            _ => None::<!>,
+        };
         let granted = Negotiated {
             max_rdy_count: self.settings.max_rdy_count,
             version: "1.3.0".to_owned(),

@@ -41,11 +41,11 @@ type Invariant = Box<dyn FnMut() -> Result<(), Violation>>;
 /// ```
 /// # use {std::time::Duration, tickmq_sim::Sim};
 /// let report = Sim::new(7).run(async |sim| {
-///     let nap = sim.spawn(sim.sleep(Duration::from_secs(3600)));
+///     let nap = sim.spawn(sim.sleep(Duration::from_hours(1)));
 ///     nap.await;
 ///     Ok(())
 /// });
-/// assert_eq!(report.elapsed, Duration::from_secs(3600));
+/// assert_eq!(report.elapsed, Duration::from_hours(1));
 /// ```
 #[derive(Clone)]
 pub struct Sim {

@@ -8,7 +8,7 @@ use super::subscriptions::lookup;
 use super::{Cluster, Due, Host, StreamId};
 use crate::model::{Breach, Peer};
 
-const ANSWER_TIME: Duration = Duration::from_secs(60);
+const ANSWER_TIME: Duration = Duration::from_mins(1);
 
 type GroupKey = (StreamId, String);
 

@@ -46,10 +46,10 @@ impl Settings {
     }
 
     pub(super) fn has_tls(&self) -> bool {
-        #[cfg(feature = "tls")]
-        return self.tls.is_some();
-        #[cfg(not(feature = "tls"))]
-        false
+        cfg_select! {
+            feature = "tls" => self.tls.is_some(),
+            _ => false,
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use tickmq_sim::amqp::Cluster;
 use tickmq_sim::{Broker, Outcome, Sim};
 
 const SECOND: Duration = Duration::from_secs(1);
-const MINUTE: Duration = Duration::from_secs(60);
+const MINUTE: Duration = Duration::from_mins(1);
 
 /// A broker, and a client of it whose settings `adjust` has had a say in.
 async fn start(

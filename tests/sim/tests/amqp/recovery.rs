@@ -1,5 +1,6 @@
 //! What a recovery must not lose, repeat or get wrong.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use futures_lite::future::poll_once;
@@ -75,7 +76,7 @@ fn only_the_queue_whose_node_is_down_is_tried_again_and_its_return_is_told() {
         while let Some(Some(change)) = poll_once(changes.next()).await {
             states.extend(matches!(change.subject, Subject::Resource(_)).then_some(change.state));
         }
-        assert!(matches!(states[..], [State::Recovering(_), State::Connected(_)]), "{states:?}");
+        assert_matches!(states[..], [State::Recovering(_), State::Connected(_)]);
         Ok(())
     });
 }

@@ -1,5 +1,6 @@
 //! Nodes and networks that fail in exact ways.
 
+use std::assert_matches;
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -80,7 +81,7 @@ fn a_frozen_node_is_noticed_within_five_seconds_and_work_resumes_with_it() {
         assert!(sim.timeout(seconds(3), consumer.next()).await.is_none());
         broker.inject(Fault::Freeze(0));
         let change = sim.timeout(seconds(5), changes.next()).await.flatten().unwrap();
-        assert!(matches!(change.state, State::Recovering(_)), "{change}");
+        assert_matches!(change.state, State::Recovering(_));
 
         let unsent = sim.timeout(seconds(16), client.add_job("q", "x")).await.unwrap().unwrap_err();
         assert_eq!((unsent.kind(), unsent.fate()), (ErrorKind::Timeout, Some(Fate::NotSent)));
@@ -186,7 +187,7 @@ fn an_absurd_reply_fails_its_request_at_once_and_the_client_recovers() {
             sim.sleep(millis(1)).await;
             broker.with(|_, host| host.send(control, absurd.as_bytes()));
             let error = sim.timeout(seconds(1), request).await.unwrap().unwrap_err();
-            assert!(matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::Protocol), "{error:?}");
+            assert_matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::Protocol, "{error:?}");
             sim.sleep(seconds(2)).await;
         }
         Ok(())
@@ -248,9 +249,9 @@ fn losing_a_connection_that_nothing_needs_does_not_leave_the_client_recovering()
         client.add_job("q", "x").await?;
         let mut changes = client.state_changes();
         broker.inject(Fault::Reset(broker.connections()[1]));
-        assert!(matches!(changes.next().await.unwrap().state, State::Recovering(_)));
+        assert_matches!(changes.next().await.unwrap().state, State::Recovering(_));
         let change = sim.timeout(seconds(1), changes.next()).await.flatten().unwrap();
-        assert!(matches!(change.state, State::Connected(_)), "{change}");
+        assert_matches!(change.state, State::Connected(_));
         Ok(())
     });
 }

@@ -1,5 +1,7 @@
 //! Frames, chunks and messages that are not what they claim.
 
+use std::assert_matches;
+
 use tickmq_core::bytes::Bytes;
 use tickmq_core::stream::message::{List, Value};
 use tickmq_core::stream::wire::{ChunkHeader, PublishEntry, ServerFrame, StoredChunk};
@@ -109,7 +111,7 @@ fn an_absurd_length_or_count_in_a_frame_is_a_quick_error() {
             broker.with(|_, host| host.send(peer, frame));
             let error = check::progress(&sim, "the error", SECOND, next_error(&sim, &mut consumer))
                 .await??;
-            assert!(matches!(error.kind(), ErrorKind::Protocol | ErrorKind::TooLarge), "{error}");
+            assert_matches!(error.kind(), ErrorKind::Protocol | ErrorKind::TooLarge, "{error}");
             Ok(())
         });
     }

@@ -17,7 +17,7 @@ fn different_seeds_give_different_traces() {
     let mut hashes = hashes();
     println!("trace hashes {hashes:x?}");
     hashes.sort_unstable();
-    assert!(hashes.windows(2).all(|pair| pair[0] != pair[1]));
+    assert!(hashes.array_windows().all(|[one, next]| one != next));
 }
 
 fn rerun(test: &str) -> Outcome<Command> {

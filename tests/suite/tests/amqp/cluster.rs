@@ -27,7 +27,7 @@ async fn no_message_is_missing_when_the_node_in_use_is_killed(
     let temporary = client.temporary_queue().await?.name;
     let mut moved = client.consumer(&temporary).await?;
     let limits =
-        SendLimits { max_messages: 100, timeout: Duration::from_secs(60), ..Default::default() };
+        SendLimits { max_messages: 100, timeout: Duration::from_mins(1), ..Default::default() };
     let producer = client.producer(Target::exchange("amq.fanout")).limits(limits).await?;
     let mut consumer = client.consumer("replicated").await?;
     let sending = rt.spawn(async move {

@@ -155,12 +155,12 @@ async fn consumers_can_be_exclusive_single_or_preferred(rt: Runtime, broker: Bro
 
 async fn a_stream_queue_is_read_from_any_offset(rt: Runtime, broker: Broker) -> Outcome {
     let client = broker.connect(rt).await?;
-    let stream = client.declare_queue(unique("stream")).stream().max_age(Duration::from_secs(3600));
+    let stream = client.declare_queue(unique("stream")).stream().max_age(Duration::from_hours(1));
     let stream =
         stream.max_segment_bytes(1 << 20).filter_bytes(32).initial_cluster_size(1).await?.name;
     send_all(&client, &stream, &["0", "1"]).await?;
     send_all(&client, &stream, &["2"]).await?;
-    let hour = Duration::from_secs(3600);
+    let hour = Duration::from_hours(1);
     for (start, first) in [
         (Offset::First, 0),
         (Offset::At(1), 1),

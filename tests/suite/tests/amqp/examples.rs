@@ -1,5 +1,6 @@
 //! The examples, run as their users run them.
 
+use std::assert_matches;
 use std::collections::BTreeSet;
 use std::io::Write;
 use std::thread;
@@ -31,7 +32,7 @@ async fn each_pattern_does_what_it_says(_: Runtime, broker: Broker) -> Outcome {
     assert_eq!(run("amqp_topics"), routed);
     let report = run("amqp_work_queue");
     let jobs: Vec<u32> = report.split(' ').filter_map(|word| word.parse().ok()).collect();
-    assert!(matches!(jobs[..], [slow, quick] if slow + quick == 10 && slow < quick), "{report}");
+    assert_matches!(jobs[..], [slow, quick] if slow + quick == 10 && slow < quick);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Lost connections, with the broker alive.
 
+use std::assert_matches;
 use std::time::Duration;
 
 use tickmq_core::ErrorKind::*;
@@ -130,7 +131,7 @@ async fn what_cannot_be_restored_is_reported_and_costs_nothing_else(
     proxy.cut();
     let state =
         await_state(&mut changes, |who, _| *who == Subject::Resource(changed.clone())).await;
-    assert!(matches!(&state, State::Closed(Some(error)) if error.kind() == Conflict), "{state:?}");
+    assert_matches!(&state, State::Closed(Some(error)) if error.kind() == Conflict);
     client.inspect_queue(&later).await?;
     Ok(client.close().await?)
 }

@@ -51,7 +51,7 @@ async fn a_late_reply_reaches_no_other_request(rt: Runtime, broker: Broker) -> O
     let (mut requests, replies) =
         (client.consumer(&queue).await?, client.producer(Target::exchange("")).await?);
     let requester = client.requester(&queue).await?;
-    let slow = Message::new("slow").expiration(Duration::from_secs(60));
+    let slow = Message::new("slow").expiration(Duration::from_mins(1));
     fails(requester.with_timeout(QUIET).request(slow).await, Timeout, "no reply");
 
     let second = rt.spawn(async move { requester.request("second").await });

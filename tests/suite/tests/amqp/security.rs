@@ -80,7 +80,7 @@ async fn a_token_is_renewed_on_every_connection(rt: Runtime, broker: Broker) -> 
     let client = rt.connect(broker.config().credentials("", token("app", brief))).await?;
     let queue = queue_with(&client, &[]).await?;
     let producer = client.producer(&queue).await?;
-    client.update_secret(token("app", Duration::from_secs(600))).await?;
+    client.update_secret(token("app", Duration::from_mins(10))).await?;
     rt.sleep(brief + Duration::from_secs(2)).await;
     producer.send("still here").await?.await?;
     assert_eq!(drain(&client, &queue).await?, ["still here"]);

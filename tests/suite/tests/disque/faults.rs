@@ -1,5 +1,6 @@
 //! A single node that dies, freezes or refuses.
 
+use std::assert_matches;
 use std::collections::BTreeSet;
 
 use tickmq_core::disque::Config;
@@ -99,9 +100,9 @@ async fn a_frozen_node_is_noticed_and_work_resumes(rt: Runtime, broker: Broker) 
     let (mut changes, waiting) =
         (client.state_changes(), rt.spawn(client.get_job(["q"]).into_future()));
     broker.set_frozen(0, true);
-    assert!(matches!(changes.next().await.unwrap().state, State::Recovering(_)));
+    assert_matches!(changes.next().await.unwrap().state, State::Recovering(_));
     broker.set_frozen(0, false);
-    assert!(matches!(changes.next().await.unwrap().state, State::Connected(_)));
+    assert_matches!(changes.next().await.unwrap().state, State::Connected(_));
     let id = client.add_job("q", "x").retry(seconds(1)).await?;
     assert_eq!(waiting.await?[0].id(), id);
     Ok(client.close().await?)

@@ -1,5 +1,6 @@
 //! Servers that are killed, frozen or emptied under a client, and a client that stops reading.
 
+use std::assert_matches;
 use std::collections::BTreeSet;
 use std::time::Instant;
 
@@ -80,7 +81,7 @@ async fn a_deleted_topic_is_made_again_by_its_users(rt: Runtime, broker: Broker)
         (client.producer(&topic).await?, client.consumer(&topic, CHANNEL).await?);
     let mut changes = client.state_changes();
     broker.delete_topic(&topic);
-    assert!(matches!(changes.next().await.unwrap().state, State::Recovering(_)));
+    assert_matches!(changes.next().await.unwrap().state, State::Recovering(_));
     producer.send("again").await?.await?;
     assert_eq!(finish(&mut consumer, 1).await?, ["again"]);
     Ok(client.close().await?)

@@ -47,7 +47,7 @@ async fn a_consumer_starts_at_a_timestamp(rt: Runtime, broker: Broker) -> Outcom
     it.publish_apart(1..3).await?;
 
     let written = next(&mut it.consumer().start(Offset::At(1)).await?).await?.timestamp();
-    let a_minute_ago = SystemTime::now() - Duration::from_secs(60);
+    let a_minute_ago = SystemTime::now() - Duration::from_mins(1);
     assert!(written.to_system_time() > Some(a_minute_ago), "{written:?}");
     expect(&mut it.consumer().start(Offset::Timestamp(written.0)).await?, 1..3).await
 }

@@ -15,7 +15,7 @@ use tickmq_suite::{Outcome, Runtime, unique};
 use crate::brokers::Broker;
 
 /// Long enough for anything that is going to happen, on a loaded machine.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_mins(1);
 /// How long a test watches for what must not happen.
 pub const MOMENT: Duration = Duration::from_millis(150);
 

@@ -73,7 +73,7 @@ async fn a_name_with_spaces_and_accents_is_just_a_name(rt: Runtime, broker: Brok
 
 async fn the_broker_understands_each_option(rt: Runtime, broker: Broker) -> Outcome {
     let (client, stream) = (rt.connect(broker.config()).await?, unique("stream"));
-    let create = client.create_stream(&stream).max_age(Duration::from_secs(3600));
+    let create = client.create_stream(&stream).max_age(Duration::from_hours(1));
     let create = create.max_length_bytes(5_000_000).max_segment_bytes(1_000_000).filter_bytes(32);
     create.initial_cluster_size(1).leader_locator(LeaderLocator::Balanced).await?;
 

@@ -7,7 +7,7 @@ use tickmq_suite::{Outcome, Runtime, scenarios};
 use crate::brokers::Broker;
 use crate::fixture::{Fixture, expect, next};
 
-const NEVER: Duration = Duration::from_secs(3600);
+const NEVER: Duration = Duration::from_hours(1);
 
 scenarios!([model, rabbitmq]:
     a_stored_offset_of_zero_resumes_at_one,

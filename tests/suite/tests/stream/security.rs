@@ -1,6 +1,5 @@
 //! TLS, client certificates and changing secrets, against RabbitMQ itself.
 
-use std::convert::Infallible;
 use std::future::ready;
 use std::time::Duration;
 
@@ -72,7 +71,7 @@ async fn an_updated_secret_keeps_open_connections_alive_and_opens_new_ones(
     let config = broker.config().credentials(&user, token(&user, SHORT_LIFE)).recovery(false);
     let it = steady.through(rt, config).await?;
     let producer = it.producer().await?;
-    it.client.update_secret(token(&user, Duration::from_secs(600))).await?;
+    it.client.update_secret(token(&user, Duration::from_mins(10))).await?;
     rt.sleep(PAST_EXPIRY).await;
     send(&producer, 0..3).await?;
     expect(&mut it.consumer().await?, 0..3).await
@@ -83,7 +82,7 @@ async fn a_token_is_refreshed_before_it_expires(rt: Runtime, broker: Broker) -> 
     let config = broker.config().recovery(false).token_source(user.clone(), move || {
         // It lasts longer than it says, so that a slow machine does not fail the test.
         let secret = token(&user, SHORT_LIFE).into();
-        ready(Ok::<_, Infallible>(Token { secret, lifetime: SHORT_LIFE / 2 }))
+        ready(Ok::<_, !>(Token { secret, lifetime: SHORT_LIFE / 2 }))
     });
     let it = steady.through(rt, config).await?;
     let (producer, mut consumer) = (it.producer().await?, it.consumer().await?);

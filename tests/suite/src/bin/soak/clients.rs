@@ -52,7 +52,7 @@ pub fn run(seed: u64, stream_url: &str, amqp_url: &str) -> ExitCode {
 
 async fn through_stream(lane: &Lane<'_>, url: &str) -> Result<()> {
     let client = lane.rt.connect(stream::Config::from_url(url)?.heartbeat(HEARTBEAT)).await?;
-    let hour = Duration::from_secs(3600);
+    let hour = Duration::from_hours(1);
     client.create_stream(&lane.name).max_age(hour).max_segment_bytes(10 << 20).await?;
     let producer = client.producer(&lane.name).name("soak").limits(limits()).await?;
     let mut consumer = client.consumer(&lane.name).name("soak").await?;

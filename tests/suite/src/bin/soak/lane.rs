@@ -13,7 +13,7 @@ pub const SEND_TIMEOUT: Duration = Duration::from_secs(10);
 /// Past this a send has no outcome. It leaves a margin for a busy machine.
 const OUTCOME_LIMIT: Duration = SEND_TIMEOUT.saturating_mul(2);
 /// How long a lane may take to catch up once the faults have ended.
-const CATCH_UP_LIMIT: Duration = Duration::from_secs(120);
+const CATCH_UP_LIMIT: Duration = Duration::from_mins(2);
 const BURST: usize = 10;
 const PAUSE: Duration = Duration::from_millis(200);
 

@@ -62,7 +62,7 @@ fn soak(minutes: u64, seed: u64) -> ExitCode {
     let mut report = clients.stdout.take().expect("a pipe");
     report.read_exact(&mut [0]).expect("the clients say that they are ready");
 
-    let (end, pid) = (Instant::now() + Duration::from_secs(minutes * 60), clients.id());
+    let (end, pid) = (Instant::now() + Duration::from_mins(minutes), clients.id());
     let samples = thread::scope(|scope| {
         let sampling = scope.spawn(|| Usage::sample_until(pid, end));
         faults::inflict(&node, &proxies, seed, || !sampling.is_finished());
