@@ -138,10 +138,11 @@ impl ClientMachine {
             return;
         };
         let options = &mut subscription.options;
-        let excess = consumer.unread.bytes().div_ceil(options.max_unread_bytes.max(1));
-        // By what has come, so that once is enough: a quorum queue counts every return.
+        // Low enough that once is enough, since a quorum queue counts every return. No lower, since
+        // a handler may wait for a whole batch before it settles any.
+        let room = options.max_unread_bytes.max(options.max_buffered_bytes / 2) as u64;
         let held = consumer.acks.held_count().min(options.prefetch.into());
-        let prefetch = (held / excess as u64).max(1) as u16;
+        let prefetch = (held * room / consumer.unread.bytes() as u64).max(1) as u16;
         options.prefetch = prefetch;
         let message = format!("it passed max_buffered_bytes, so its prefetch is now {prefetch}");
         let cause = Error::new(ErrorKind::Unavailable, message);

@@ -36,6 +36,34 @@ fn a_consumer_at_its_hard_bound_makes_way_for_replies_with_a_lower_prefetch() {
 }
 
 #[test]
+fn a_handler_that_settles_in_batches_can_still_fill_one_after_a_restart() {
+    const BATCH: usize = 50;
+    for stalls_before_acks in [true, false] {
+        simulate(0..2, async |sim| {
+            let (_broker, client) = start(&sim, Cluster::new(1), |config| config).await?;
+            client.declare_queue("q").await?;
+            client.producer("q").await?.send_batch([&[7; 10_000]; 300]).await.await?;
+            // The defaults, to scale with bodies of 2 MiB.
+            let bounded = client.consumer("q").max_unread_bytes(160_000);
+            let mut consumer = bounded.max_buffered_bytes(1_280_000).await?;
+            for round in 0..3 {
+                let mut batch = Vec::new();
+                for _ in 0..BATCH {
+                    batch.push(consumer.next_timeout(SECOND).await.unwrap()?);
+                }
+                if !stalls_before_acks {
+                    batch.drain(..).for_each(|delivery| _ = delivery.ack());
+                }
+                sim.sleep(MINUTE).await;
+                batch.into_iter().for_each(|delivery| _ = delivery.ack());
+                assert_eq!(client.statistics().recoveries, 1, "round {round}");
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn a_reply_costs_neither_the_hard_bound_nor_the_queue_of_an_exclusive_consumer() {
     simulate(0..3, async |sim| {
         let (_broker, client) = start(&sim, Cluster::new(1), |config| config).await?;
