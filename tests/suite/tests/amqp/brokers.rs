@@ -42,6 +42,10 @@ impl Broker {
         }
     }
 
+    pub fn is_rabbitmq_3(&self) -> bool {
+        matches!(self, Self::Real(node) if node.version().starts_with("3."))
+    }
+
     pub fn url(&self) -> String {
         format!("amqp://127.0.0.1:{}", self.port())
     }

@@ -15,7 +15,7 @@ scenarios!([model, rabbitmq]:
 );
 scenarios!([model, rabbitmq] on [blocking]:
     an_overfull_consumer_holds_up_no_reply_that_its_handler_awaits,
-    a_quorum_queue_keeps_its_order_through_the_hard_bound,
+    a_quorum_queue_delivers_each_message_once_through_the_hard_bound,
     an_exclusive_consumer_of_its_own_queue_makes_way_too,
     the_next_single_active_consumer_gets_the_oldest_message_first,
     the_hard_bound_breaks_only_the_transaction_that_is_open,
@@ -78,7 +78,7 @@ async fn the_hard_bound_costs_no_auto_delete_queue_that_another_client_declared(
     take_in_order(&client, &queue, &mut consumer).await
 }
 
-async fn a_quorum_queue_keeps_its_order_through_the_hard_bound(
+async fn a_quorum_queue_delivers_each_message_once_through_the_hard_bound(
     rt: Runtime,
     broker: Broker,
 ) -> Outcome {
@@ -86,7 +86,15 @@ async fn a_quorum_queue_keeps_its_order_through_the_hard_bound(
     let queue = client.declare_queue(unique("queue")).quorum().await?.name;
     let mut consumer = overfill(&client, &queue, client.consumer(&queue)).await?;
     make_way(rt, &client, &queue).await;
-    take_in_order(&client, &queue, &mut consumer).await
+    if !broker.is_rabbitmq_3() {
+        return take_in_order(&client, &queue, &mut consumer).await;
+    }
+    // RabbitMQ 3 keeps no order when a quorum queue takes messages back.
+    let mut bodies = receive(&mut consumer, COUNT).await?;
+    bodies.sort();
+    assert_eq!(bodies, Vec::from_iter((0..COUNT).map(numbered)));
+    assert_quiet(&mut consumer).await;
+    Ok(client.close().await?)
 }
 
 async fn an_exclusive_consumer_of_its_own_queue_makes_way_too(

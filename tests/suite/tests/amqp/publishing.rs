@@ -141,8 +141,7 @@ async fn a_message_that_closes_the_channel_fails_alone(rt: Runtime, broker: Brok
 }
 
 async fn a_body_over_the_brokers_limit_fails_alone(rt: Runtime, broker: Broker) -> Outcome {
-    let is_older = matches!(broker, Broker::Real(node) if node.version().starts_with("3."));
-    let limit = if is_older { 128 << 20 } else { 16 << 20 };
+    let limit = if broker.is_rabbitmq_3() { 128 << 20 } else { 16 << 20 };
     let outcome = send_between_others(rt, &broker, false, vec![0; limit + 1].into()).await?;
     assert_eq!(fails(outcome, TooLarge, &limit.to_string()).fate(), Some(Fate::Rejected));
     Ok(())
