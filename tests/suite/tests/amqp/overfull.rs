@@ -86,15 +86,13 @@ async fn a_quorum_queue_delivers_each_message_once_through_the_hard_bound(
     let queue = client.declare_queue(unique("queue")).quorum().await?.name;
     let mut consumer = overfill(&client, &queue, client.consumer(&queue)).await?;
     make_way(rt, &client, &queue).await;
-    if !broker.is_rabbitmq_3() {
-        return take_in_order(&client, &queue, &mut consumer).await;
-    }
+    let mut numbers = take_all(&client, &queue, &mut consumer).await?;
     // RabbitMQ 3 keeps no order when a quorum queue takes messages back.
-    let mut bodies = receive(&mut consumer, COUNT).await?;
-    bodies.sort();
-    assert_eq!(bodies, Vec::from_iter((0..COUNT).map(numbered)));
-    assert_quiet(&mut consumer).await;
-    Ok(client.close().await?)
+    if broker.is_rabbitmq_3() {
+        numbers.sort();
+    }
+    assert_eq!(numbers, Vec::from_iter(0..COUNT));
+    Ok(())
 }
 
 async fn an_exclusive_consumer_of_its_own_queue_makes_way_too(
@@ -185,13 +183,21 @@ async fn make_way(rt: Runtime, client: &Client, queue: &str) {
 }
 
 async fn take_in_order(client: &Client, queue: &str, consumer: &mut Consumer) -> Outcome {
-    for number in 0..COUNT {
+    assert_eq!(take_all(client, queue, consumer).await?, Vec::from_iter(0..COUNT));
+    Ok(())
+}
+
+/// The numbers of the messages as they come, from a consumer that has started again once.
+async fn take_all(client: &Client, queue: &str, consumer: &mut Consumer) -> Outcome<Vec<usize>> {
+    let mut numbers = Vec::new();
+    for _ in 0..COUNT {
         let delivery = next(consumer).await?;
-        assert_eq!(text(&delivery).trim(), number.to_string());
+        numbers.push(text(&delivery).trim().parse()?);
         assert_eq!(delivery.ack(), Settlement::Accepted);
     }
     assert_quiet(consumer).await;
     assert_eq!(client.inspect_queue(queue).await?.consumers, 1);
     assert_eq!(client.statistics().recoveries, 1);
-    Ok(client.close().await?)
+    client.close().await?;
+    Ok(numbers)
 }
